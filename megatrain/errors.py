@@ -1,0 +1,8 @@
+"""The errors that a user can put right."""
+
+
+class UserError(ValueError):
+    """A mistake in a config, a file or a call. The message gives the cause and the fix.
+
+    Commands print it with no traceback and exit with status 2.
+    """

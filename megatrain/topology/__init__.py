@@ -1,0 +1,16 @@
+"""Which ranks work together, and which part of each parameter a rank holds."""
+
+from megatrain.topology.group import Group, Pending
+from megatrain.topology.mesh import Topology
+from megatrain.topology.records import BucketShard, ParameterRecord, Piece, Segment, Split
+
+__all__ = [
+    "BucketShard",
+    "Group",
+    "ParameterRecord",
+    "Pending",
+    "Piece",
+    "Segment",
+    "Split",
+    "Topology",
+]

@@ -1,0 +1,121 @@
+"""A set of ranks and the collectives among them."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Pending:
+    """Communication under way, and what remains to do once it has arrived."""
+
+    def __init__(self, works: Sequence[Any] = (), then: Callable[[], object] | None = None) -> None:
+        self._works, self._then = works, then
+
+    def wait(self) -> None:
+        works, then = self._works, self._then
+        self._works, self._then = (), None
+        for work in works:
+            work.wait()
+        if then:
+            then()
+
+
+class Group:
+    """Ranks along one axis of the mesh. A group of one needs no process group.
+
+    Tensors on the CPU travel over gloo, so that a GPU need not stop for bookkeeping.
+    """
+
+    def __init__(
+        self,
+        ranks: Sequence[int] = (0,),
+        rank: int = 0,
+        device_handle: Any = None,
+        host_handle: Any = None,
+    ) -> None:
+        self.ranks = tuple(ranks)
+        self.rank = rank
+        self.size = len(self.ranks)
+        self.device_handle, self.host_handle = device_handle, host_handle
+        self._alone = self.size == 1
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Make the collectives do nothing, for a run in which only shapes matter."""
+        before, self._alone = self._alone, True
+        try:
+            yield
+        finally:
+            self._alone = before
+
+    def handle(self, tensor: Tensor) -> Any:
+        return self.host_handle if tensor.is_cpu else self.device_handle
+
+    def start_all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Pending:
+        if self._alone:
+            return Pending()
+        return Pending([dist.all_reduce(tensor, op, self.handle(tensor), async_op=True)])
+
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        """Reduce a contiguous tensor in place, and return it."""
+        self.start_all_reduce(tensor, op).wait()
+        return tensor
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        if not self._alone and tensor.numel():
+            dist.broadcast(tensor, self.ranks[source], self.handle(tensor))
+        return tensor
+
+    def start_all_gather(self, whole: Tensor) -> Pending:
+        """Fill contiguous `whole`, of `size` equal parts, in which each rank has set its own."""
+        if self._alone or not whole.numel():
+            return Pending()
+        parts = whole.view(self.size, -1)
+        handle = self.handle(whole)
+        if not whole.is_cpu:
+            work = dist.all_gather_into_tensor(whole.view(-1), parts[self.rank], handle, True)
+            return Pending([work])
+        # gloo's all-gather goes through a second buffer of the whole size.
+        others = [index for index in range(self.size) if index != self.rank]
+        receives = [handle.recv([parts[index]], index, 0) for index in others]
+        return Pending(receives + [handle.send([parts[self.rank]], index, 0) for index in others])
+
+    def start_reduce_scatter(self, whole: Tensor) -> Pending:
+        """Sum contiguous `whole`, of `size` equal parts; only this rank's part gets the result."""
+        if self._alone or not whole.numel():
+            return Pending()
+        parts = whole.view(self.size, -1)
+        handle = self.handle(whole)
+        if not whole.is_cpu:
+            own = parts[self.rank]
+            work = dist.reduce_scatter_tensor(own, whole.view(-1), group=handle, async_op=True)
+            return Pending([work])
+        # gloo's reduce-scatter is an all-reduce; sending each part to its owner moves half of that.
+        others = [index for index in range(self.size) if index != self.rank]
+        arrived = [torch.empty_like(parts[0]) for _ in others]
+        works = [handle.recv([part], index, 0) for index, part in zip(others, arrived, strict=True)]
+        works += [handle.send([parts[index]], index, 0) for index in others]
+        return Pending(works, lambda: [parts[self.rank].add_(part) for part in arrived])
+
+    def barrier(self) -> None:
+        self.all_reduce(torch.zeros(1))
+
+    def all_gather_bytes(self, data: bytes) -> list[bytes]:
+        if self._alone:
+            return [data]
+        lengths = torch.zeros(self.size, dtype=torch.int64)
+        lengths[self.rank] = len(data)
+        self.all_reduce(lengths)
+        rows = torch.zeros(self.size, int(lengths.max()) + 1, dtype=torch.uint8)
+        rows.numpy()[self.rank, : len(data)] = memoryview(data)
+        dist.all_gather(list(rows), rows[self.rank].clone(), self.host_handle)
+        return [row[:length].numpy().tobytes() for row, length in zip(rows, lengths, strict=True)]
+
+    def all_gather_json(self, value: Any) -> list[Any]:
+        """Every rank's `value`, in rank order. JSON, because no pickle passes between ranks."""
+        return [json.loads(data) for data in self.all_gather_bytes(json.dumps(value).encode())]

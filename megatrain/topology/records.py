@@ -1,0 +1,128 @@
+"""One record for each parameter: its whole shape, how it is split, and who holds copies."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Split:
+    """The [start, stop) ranges along `dim` that this rank holds, joined in this order."""
+
+    dim: int
+    ranges: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A box of the whole tensor `name`, with its corner at `offset`. `tensor` is a live view."""
+
+    name: str
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    tensor: Tensor
+
+    @property
+    def box(self) -> tuple[slice, ...]:
+        corners = zip(self.offset, self.tensor.shape, strict=True)
+        return tuple(slice(start, start + size) for start, size in corners)
+
+
+@dataclass(eq=False)
+class ParameterRecord:
+    """`names` has more than one entry for a tied weight; `stages` lists who holds a copy."""
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+    trainable: bool = True
+    split: Split | None = None
+    stages: tuple[int, ...] = (0,)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        """The shape on this rank of the tensor group."""
+        if self.split is None:
+            return self.shape
+        held = sum(stop - start for start, stop in self.split.ranges)
+        return (*self.shape[: self.split.dim], held, *self.shape[self.split.dim + 1 :])
+
+    def local(self, whole: Tensor) -> Tensor:
+        """This rank's part of a whole tensor."""
+        if self.split is None:
+            return whole
+        dim = self.split.dim
+        return torch.cat([whole.narrow(dim, a, b - a) for a, b in self.split.ranges], dim)
+
+    def pieces(self, flat: Tensor, start: int = 0, name: str | None = None) -> Iterator[Piece]:
+        """Place `flat`, the local tensor's elements from `start` on, in the whole tensor."""
+        for corner, view in _boxes(flat, start, self.local_shape):
+            if self.split is None:
+                yield Piece(name or self.name, self.shape, corner, view)
+                continue
+            dim, local_start = self.split.dim, 0
+            for first, last in self.split.ranges:
+                low = max(corner[dim], local_start)
+                high = min(corner[dim] + view.shape[dim], local_start + last - first)
+                if low < high:
+                    offset = (*corner[:dim], first + low - local_start, *corner[dim + 1 :])
+                    part = view.narrow(dim, low - corner[dim], high - low)
+                    yield Piece(name or self.name, self.shape, offset, part)
+                local_start += last - first
+
+
+def _boxes(
+    flat: Tensor, start: int, shape: tuple[int, ...]
+) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+    """Cut a run of a row-major tensor's elements into boxes: whole rows, and the ragged ends."""
+    if not shape and len(flat):
+        yield (), flat.view(())
+        return
+    row = math.prod(shape[1:])
+    while len(flat):
+        index, inside = divmod(start, row)
+        if inside or len(flat) < row:
+            taken = min(len(flat), row - inside)
+            for corner, view in _boxes(flat[:taken], inside, shape[1:]):
+                yield (index, *corner), view.unsqueeze(0)
+        else:
+            taken = len(flat) // row * row
+            yield (index, *(0 for _ in shape[1:])), flat[:taken].view(-1, *shape[1:])
+        flat, start = flat[taken:], start + taken
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """The elements of one parameter that this rank updates; under ZeRO, maybe none.
+
+    They are `length` elements of the flattened local tensor from `start` on, and lie at `offset`
+    in their bucket's shard.
+    """
+
+    record: ParameterRecord
+    start: int
+    offset: int
+    length: int
+
+    def of(self, shard: Tensor) -> Tensor:
+        return shard[self.offset : self.offset + self.length]
+
+
+@dataclass(eq=False)
+class BucketShard:
+    """This rank's share of one bucket: flat tensors of one length, and a segment per parameter.
+
+    `weights` is what the model computes with. `gradients` is float32, or float64 for such weights,
+    and is valid from the end of backward to the end of the update; before the first backward, and
+    for frozen weights, it is None.
+    """
+
+    weights: Tensor
+    segments: list[Segment]
+    gradients: Tensor | None = None
