@@ -1,0 +1,59 @@
+"""The values that the loader and the engine exchange."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where the data stands: `samples` into epoch `epoch`, both counted from 0."""
+
+    epoch: int = 0
+    samples: int = 0
+
+    def to_dict(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "samples": self.samples}
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, int]) -> "Position":
+        return cls(saved["epoch"], saved["samples"])
+
+
+@dataclass(frozen=True)
+class BatchGeometry:
+    """Micro-batch j is samples [j*b, (j+1)*b) of a step, and goes to replica j % replicas."""
+
+    global_batch_size: int
+    micro_batch_size: int
+    replicas: int = 1
+    replica: int = 0
+
+    def share(self, samples: int) -> dict[int, slice]:
+        """This replica's micro-batches in a step of `samples`: their numbers and samples."""
+        size = self.micro_batch_size
+        numbers = range(self.replica, ceil_div(samples, size), self.replicas)
+        return {j: slice(j * size, min((j + 1) * size, samples)) for j in numbers}
+
+    def rounds(self, samples: int) -> int:
+        return ceil_div(samples, self.micro_batch_size * self.replicas)
+
+
+@dataclass
+class MicroBatches:
+    """One replica's share of a step. In a short step it may have fewer than others, or none.
+
+    `indices` are the micro-batches' numbers in the step and `sizes` their samples. `samples` is
+    the total of all replicas, and `rounds` the most micro-batches that any of them has; both are 0
+    in a step whose data is skipped. `position` is where a training loader stands after the step.
+    """
+
+    batches: list[Any] = field(default_factory=list)
+    indices: list[int] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    samples: int = 0
+    rounds: int = 0
+    position: Position | None = None
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)

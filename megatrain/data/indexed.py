@@ -1,0 +1,118 @@
+"""Steps from a dataset that has a length and can be indexed."""
+
+import itertools
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Dataset, TensorDataset
+
+from megatrain.data.batches import BatchGeometry, MicroBatches, Position, ceil_div
+from megatrain.data.options import LoaderOptions
+from megatrain.data.seeding import kept_generators, permutation, reseed
+from megatrain.errors import UserError
+
+Request = tuple[
+    int, list[list[int]]
+]  # an epoch, and the sample numbers of each micro-batch
+
+_NEVER_RANDOM = (list, tuple, range, Tensor, np.ndarray, TensorDataset)
+
+
+@dataclass
+class _Reader(Dataset[list[Any]]):
+    """Reads and collates what a request names, here or in a worker."""
+
+    dataset: Any
+    options: LoaderOptions
+    seed: int
+
+    def __getitem__(self, request: Request) -> list[Any]:
+        epoch, micro_batches = request
+        with kept_generators():
+            return [self._micro_batch(epoch, numbers) for numbers in micro_batches]
+
+    def _micro_batch(self, epoch: int, numbers: list[int]) -> Any:
+        samples = []
+        for number in numbers:
+            if type(self.dataset) not in _NEVER_RANDOM:
+                reseed(self.seed, epoch, number)
+            samples.append(self.dataset[number])
+        reseed(self.seed, epoch, numbers[0], "collate")
+        return self.options.collate(samples)
+
+
+class IndexedSource:
+    def __init__(
+        self, dataset: Any, geometry: BatchGeometry, options: LoaderOptions, seed: int
+    ) -> None:
+        self._reader = _Reader(dataset, options, seed)
+        self._geometry, self._options, self._seed = geometry, options, seed
+        self._length = len(dataset)
+        if not self._length:
+            raise UserError("The dataset is empty. Give one with at least one sample.")
+        if not self.steps_left(0):
+            raise UserError(
+                f"The dataset has {self._length} samples, so drop_last=True leaves no batch of "
+                f"{geometry.global_batch_size}. Lower topology.global_batch_size, or leave "
+                "drop_last out."
+            )
+
+    def steps_left(self, samples: int) -> int:
+        """The steps that remain of an epoch of which `samples` are read."""
+        left, size = max(0, self._length - samples), self._geometry.global_batch_size
+        return left // size if self._options.drop_last else ceil_div(left, size)
+
+    def steps(
+        self,
+        start: Position,
+        epochs: int | None,
+        count: int | None,
+        skipped: Container[int],
+    ) -> Iterator[MicroBatches]:
+        """At most `count` steps, up to epoch `epochs`. `skipped` counts from 0 at `start`."""
+        planned, ahead = itertools.tee(
+            itertools.islice(self._plan(start, epochs, skipped), count)
+        )
+        read = self._options.read_ahead(self._reader, (request for _, request in ahead))
+        for batches, (step, _) in zip(read, planned, strict=True):
+            step.batches = batches
+            yield step
+
+    def _plan(
+        self, start: Position, epochs: int | None, skipped: Container[int]
+    ) -> Iterator[tuple[MicroBatches, Request]]:
+        for number, (epoch, samples, after) in enumerate(
+            self._global_batches(start, epochs)
+        ):
+            size = 0 if number in skipped else len(samples)
+            share = self._geometry.share(size)
+            mine = [samples[rows].tolist() for rows in share.values()]
+            sizes, rounds = list(map(len, mine)), self._geometry.rounds(size)
+            yield (
+                MicroBatches([], list(share), sizes, size, rounds, after),
+                (epoch, mine),
+            )
+
+    def _global_batches(
+        self, start: Position, epochs: int | None
+    ) -> Iterator[tuple[int, np.ndarray, Position]]:
+        epoch, done = start.epoch, start.samples
+        while epochs is None or epoch < epochs:
+            shuffled = self._options.shuffle is not False
+            order = (
+                permutation(self._length, self._seed, epoch)
+                if shuffled
+                else np.arange(self._length)
+            )
+            for left in reversed(range(self.steps_left(done))):
+                samples = order[done : done + self._geometry.global_batch_size]
+                done += len(samples)
+                yield (
+                    epoch,
+                    samples,
+                    Position(epoch, done) if left else Position(epoch + 1),
+                )
+            epoch, done = epoch + 1, 0

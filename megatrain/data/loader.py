@@ -1,0 +1,109 @@
+"""The loaders for training and for evaluation."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from megatrain.data.batches import BatchGeometry, MicroBatches, Position
+from megatrain.data.indexed import IndexedSource
+from megatrain.data.options import LoaderOptions
+from megatrain.data.streams import Agree, StreamSource
+from megatrain.errors import UserError
+
+
+class TrainLoader:
+    """The steps of a run that has done `first_step` steps and whose data stands at `position`.
+
+    It ends after step `last_step`; failing that, when `epochs` epochs are done; failing that, with
+    the current epoch. A step in `skip_steps` (counted from 1) passes over its data and is empty.
+    For an iterable dataset, `agree(value)` must give every rank's value, in rank order.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        geometry: BatchGeometry,
+        *,
+        seed: int,
+        position: Position | None = None,
+        first_step: int = 0,
+        last_step: int | None = None,
+        epochs: int | None = None,
+        skip_steps: Collection[int] = (),
+        agree: Agree | None = None,
+        **options: Any,
+    ) -> None:
+        self._source = _source(
+            dataset, geometry, LoaderOptions.checked(options), seed, agree
+        )
+        self._position = position or Position()
+        self._first_step = first_step
+        self._skipped = {step - first_step - 1 for step in skip_steps}
+        self._epochs = None
+        if last_step is None:
+            self._epochs = self._position.epoch + 1 if epochs is None else epochs
+        self.steps_per_epoch: int | None = None
+        self.total_steps = last_step
+        if isinstance(self._source, IndexedSource):
+            self.steps_per_epoch = self._source.steps_left(0)
+            if self._epochs is not None:
+                later = (self._epochs - self._position.epoch - 1) * self.steps_per_epoch
+                now = self._source.steps_left(self._position.samples)
+                self.total_steps = first_step + max(0, now + later)
+
+    def __len__(self) -> int:
+        if self.total_steps is None:
+            raise TypeError("The number of steps in an iterable dataset is not known.")
+        return max(0, self.total_steps - self._first_step)
+
+    def __iter__(self) -> Iterator[MicroBatches]:
+        count = None if self.total_steps is None else len(self)
+        return self._source.steps(self._position, self._epochs, count, self._skipped)
+
+
+def one_pass(
+    dataset: Any,
+    geometry: BatchGeometry,
+    *,
+    max_batches: int | None = None,
+    seed: int = 0,
+    agree: Agree | None = None,
+    **options: Any,
+) -> Iterator[MicroBatches]:
+    """Each sample once and in order, in as many steps on every replica, the same every time.
+
+    `shuffle` and `drop_last` do not apply, so that one set of options serves both loaders.
+    """
+    in_order = dataclasses.replace(
+        LoaderOptions.checked(options), shuffle=False, drop_last=False
+    )
+    steps = _source(dataset, geometry, in_order, seed, agree).steps(
+        Position(), 1, max_batches, ()
+    )
+    return (dataclasses.replace(step, position=None) for step in steps)
+
+
+def _source(
+    dataset: Any,
+    geometry: BatchGeometry,
+    options: LoaderOptions,
+    seed: int,
+    agree: Agree | None,
+) -> IndexedSource | StreamSource:
+    if isinstance(dataset, DataLoader):
+        raise UserError(
+            "The loader makes the batches itself, so it needs a dataset and not a DataLoader. "
+            "Pass the DataLoader's `.dataset`, with its `collate_fn` as an option."
+        )
+    if not isinstance(dataset, str | bytes | Mapping):
+        indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        if indexed and not isinstance(dataset, IterableDataset):
+            return IndexedSource(dataset, geometry, options, seed)
+        if isinstance(dataset, Iterable):
+            return StreamSource(dataset, geometry, options, seed, agree)
+    raise UserError(
+        f"A {type(dataset).__name__} is not a dataset. Pass a sequence of samples, an iterable of "
+        "them or a torch Dataset; StackDataset makes one from named tensors."
+    )
