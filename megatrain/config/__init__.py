@@ -1,0 +1,6 @@
+"""The settings of a run: frozen, checked, and free of torch."""
+
+from megatrain.config.root import Config
+from megatrain.config.section import Section
+
+__all__ = ["Config", "Section"]

@@ -1,0 +1,117 @@
+"""YAML 1.2 (and so JSON) read into plain values, within limits."""
+
+import os
+import warnings
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from megatrain.errors import UserError
+from megatrain.textfiles import read_text
+
+MAX_CHARACTERS = 1_000_000
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # counted with every alias expanded
+
+
+class _Constructor(SafeConstructor):
+    """Keeps `2025-01-31` as text, as YAML 1.2 does: it is usually the name of a folder."""
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+_Constructor.add_constructor("tag:yaml.org,2002:value", SafeConstructor.construct_yaml_str)
+
+
+def read_document(path: str | os.PathLike[str], *, what: str = "config") -> dict[str, Any]:
+    """The mapping that a YAML or JSON file holds."""
+    source = f"{what} {path}"
+    document = parse_yaml(read_text(path, what=what, max_characters=MAX_CHARACTERS), source)
+    if document is None:
+        raise UserError(f"{source} is empty. Check that this is the file you meant.")
+    if not isinstance(document, dict):
+        raise UserError(f"{source} should hold `key: value` pairs, with a space after each colon.")
+    return document
+
+
+def parse_yaml(text: str, source: str) -> Any:
+    """The value that `text` spells. `source` says where it came from, for errors."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # a reused anchor name is legal
+            _check_limits(text, source)
+            return _plain(_reader().load(text), source, depth=0)
+    except UserError:
+        raise
+    except MarkedYAMLError as error:
+        raise UserError(_syntax_message(error, text, source)) from None
+    except (YAMLError, ValueError, TypeError, LookupError, AssertionError, OverflowError) as error:
+        # The reader lets Python's own errors out for values such as `!!int x`.
+        raise UserError(f"{source} is not valid YAML: {str(error).splitlines()[:1]}") from None
+
+
+def _reader() -> YAML:
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _Constructor
+    return reader
+
+
+def _check_limits(text: str, source: str) -> None:
+    """Measure the document from its events, before any of it is built."""
+    total = 0
+    sizes: dict[str, int] = {}
+    open_collections: list[tuple[str | None, int]] = []
+    for event in _reader().parse(text):
+        if isinstance(event, events.AliasEvent):
+            total += sizes.get(event.anchor, 1)
+        elif isinstance(event, events.ScalarEvent):
+            total += 1
+        elif isinstance(event, events.CollectionStartEvent):
+            open_collections.append((event.anchor, total))
+            total += 1
+            if event.anchor:  # an alias inside its own anchor never ends
+                sizes[event.anchor] = MAX_VALUES
+        elif isinstance(event, events.CollectionEndEvent):
+            anchor, start = open_collections.pop()
+            if anchor:
+                sizes[anchor] = total - start
+        if len(open_collections) > MAX_DEPTH:
+            raise _too_deep(source)
+        if total > MAX_VALUES:
+            raise UserError(
+                f"{source}, line {event.start_mark.line + 1}: with its aliases expanded it holds "
+                f"more than the limit of {MAX_VALUES:,} values. Make it smaller."
+            )
+
+
+def _plain(value: Any, source: str, depth: int) -> Any:
+    """A copy that shares nothing between aliases, and holds only what JSON can."""
+    if depth > MAX_DEPTH:
+        raise _too_deep(source)
+    if isinstance(value, dict):
+        return {str(key): _plain(item, source, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item, source, depth + 1) for item in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise UserError(f"{source} holds a {type(value).__name__} value. Remove its `!!` tag.")
+
+
+def _too_deep(source: str) -> UserError:
+    return UserError(f"{source} is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+
+
+def _syntax_message(error: MarkedYAMLError, text: str, source: str) -> str:
+    # The reader's own message quotes the line, which may hold a secret.
+    mark = error.problem_mark or error.context_mark
+    place = f"{source}, line {mark.line + 1}" if mark and "\n" in text else source
+    if isinstance(error, DuplicateKeyError):
+        key = str(error.problem).split(" with value")[0].removeprefix("found duplicate key ")
+        return f"{place}: the key {key} is given twice. Keep one of them."
+    if "'\\t'" in str(error.problem):
+        return f"{place}: YAML does not allow a tab here. Indent with spaces."
+    return (
+        f"{place}: not valid YAML ({error.problem or error.context}). "
+        "Check the indentation, brackets and quotes."
+    )

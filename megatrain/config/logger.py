@@ -1,0 +1,28 @@
+"""Logs and metrics."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, SecretStr
+
+from megatrain.config.section import Section
+
+
+class LoggerConfig(Section):
+    """Logs and metrics."""
+
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
+    """The least severe message that is shown."""
+
+    log_dir: Path | None = None
+    """The folder for `metrics.jsonl` and each rank's log."""
+
+    use_tensorboard: bool = False
+    """Write TensorBoard events to `log_dir/tensorboard`."""
+
+    use_wandb: bool = False
+    """Report to Weights & Biases."""
+
+    # The launcher hands this to the ranks as WANDB_API_KEY.
+    wandb_api_key: SecretStr | None = Field(default=None, exclude=True)
+    """The Weights & Biases key. Default: `WANDB_API_KEY`. It is never shown or saved."""

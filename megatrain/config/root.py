@@ -1,0 +1,145 @@
+"""The whole config, and the ways to get one."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
+
+from megatrain.config import environment
+from megatrain.config.documents import read_document
+from megatrain.config.logger import LoggerConfig
+from megatrain.config.messages import explain
+from megatrain.config.optimizer import OptimizerConfig
+from megatrain.config.overrides import merged, parse_override, respelled, split_preset
+from megatrain.config.runner import RunnerConfig
+from megatrain.config.scheduler import SchedulerConfig
+from megatrain.config.section import Section
+from megatrain.config.topology import TopologyConfig
+from megatrain.config.trainer import TrainerConfig
+from megatrain.config.training import TrainingConfig
+from megatrain.config.workloads import WORKLOADS
+from megatrain.errors import UserError
+
+C = TypeVar("C", bound="Config")
+
+
+class Config(Section):
+    """Everything that describes a run. Subclass it to give `architecture` and `data` a type."""
+
+    ALIASES = {"scheduler": "learning_rate_scheduler"}
+
+    runner: RunnerConfig = RunnerConfig()
+    topology: TopologyConfig = TopologyConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    # Checking the empty default is what reports a missing learning rate by its full name.
+    learning_rate_scheduler: SchedulerConfig = Field(default_factory=dict, validate_default=True)  # type: ignore[assignment]
+    training: TrainingConfig = TrainingConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    logger: LoggerConfig = LoggerConfig()
+
+    workload: str | None = None
+    """The built-in job to run, in place of `runner.script`."""
+
+    architecture: Any = Field(default=None, validate_default=True)
+    """The model's settings: typed by the workload, or by the script's own `Config` subclass."""
+
+    data: Any = Field(default=None, validate_default=True)
+    """The data's settings: typed by the workload, or by the script's own `Config` subclass."""
+
+    @classmethod
+    def from_dict(
+        cls: type[C],
+        values: Mapping[str, Any],
+        *,
+        preset: str | None = None,
+        overrides: Sequence[str] = (),
+    ) -> C:
+        """Check `values`, with a preset and then each `section.key=VALUE` laid over them."""
+        settings: dict[str, Any] = {}
+        for layer in (*split_preset(values, preset), *map(parse_override, overrides)):
+            settings = merged(settings, respelled(cls, layer))
+        try:
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            raise UserError(explain(error, cls)) from None
+
+    @classmethod
+    def from_file(
+        cls: type[C],
+        path: str | os.PathLike[str],
+        *,
+        preset: str | None = None,
+        overrides: Sequence[str] = (),
+    ) -> C:
+        """Read a YAML or JSON file. Paths in it are relative to the working directory."""
+        document = read_document(path)
+        try:
+            return cls.from_dict(document, preset=preset, overrides=overrides)
+        except UserError as error:
+            raise UserError(f"config {path}: {error}") from None
+
+    @classmethod
+    def from_launcher(cls: type[C]) -> C:
+        """This job's config, with sizes derived for the processes that were started.
+
+        `megatrain launch` hands it over. Under `torchrun`, `srun` or plain `python` it comes from
+        the command line: `CONFIG [--preset NAME] [--set section.key=VALUE ...]`.
+        """
+        if handed_over := os.environ.get(environment.CONFIG_VARIABLE):
+            config = cls.from_dict(json.loads(Path(handed_over).read_bytes()))
+        else:
+            given = environment.parse_arguments(sys.argv[1:])
+            config = cls.from_file(given.path, preset=given.preset, overrides=given.overrides)
+        place = environment.find_place()
+        config = config.for_world(place.world_size)
+        config.topology.__dict__.update(global_rank=place.rank, local_slot=place.local_rank)
+        return config
+
+    def for_world(self: C, world_size: int) -> C:
+        """This config with its sizes derived for a job of `world_size` ranks."""
+        config = self.model_copy(update={"topology": self.topology.for_world(world_size)})
+        config._check_workload()
+        return config
+
+    def to_dict(self, *, given_only: bool = False) -> dict[str, Any]:
+        """Plain JSON values that `from_dict` reads back. Secrets are left out.
+
+        With `given_only`, so are defaults and derived sizes.
+        """
+        return self.model_dump(mode="json", exclude_unset=given_only, by_alias=True)
+
+    @field_validator("workload")
+    @classmethod
+    def _known_workload(cls, name: str | None) -> str | None:
+        if name is not None and name not in WORKLOADS:
+            raise ValueError(
+                f"there is none called {name!r}. Choose from {', '.join(WORKLOADS)}, "
+                "or set runner.script to run your own."
+            )
+        return name
+
+    @field_validator("architecture", "data", mode="before")
+    @classmethod
+    def _typed_by_workload(cls, values: Any, info: ValidationInfo) -> Any:
+        values = {} if values is None else values
+        workload = WORKLOADS.get(info.data.get("workload") or "")
+        if workload is not None:
+            return getattr(workload, str(info.field_name)).model_validate(values)
+        if not isinstance(values, Mapping) and not hasattr(values, "model_dump"):
+            raise ValueError("it should be a section of `key: value` pairs.")
+        return values
+
+    @model_validator(mode="after")
+    def _sections_agree(self: C) -> C:
+        if self.workload is not None and self.runner.script is not None:
+            raise ValueError("workload and runner.script both say what to run. Keep one of them.")
+        self._check_workload()
+        return self
+
+    def _check_workload(self) -> None:
+        if self.workload is not None:
+            WORKLOADS[self.workload].check(self)

@@ -1,0 +1,104 @@
+"""The base of every config section."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidatorFunctionWrapHandler, model_validator
+from pydantic_core import PydanticCustomError
+
+
+class Section(BaseModel):
+    """A frozen group of settings that rejects unknown keys.
+
+    The string under a field is its documentation. A validator refuses a value by raising
+    `ValueError` with the cause and the fix.
+    """
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+        hide_input_in_errors=True,
+    )
+
+    ALIASES: ClassVar[Mapping[str, str]] = {}
+    """Other spellings of keys, each with the field that it stands for."""
+
+    @classmethod
+    def respell(cls, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The same settings under their fields' own names.
+
+        A file and each `--set` are respelled apart, so that either spelling overrides the other.
+        """
+        values = dict(given)
+        for alias, name in cls.ALIASES.items():
+            if alias not in values:
+                continue
+            value = values.pop(alias)
+            if values.get(name) is None:
+                values[name] = value
+            elif value is not None:
+                raise ValueError(f"{alias} and {name} are the same setting. Keep one of them.")
+        return values
+
+    @classmethod
+    def subsections(cls) -> dict[str, type["Section"]]:
+        """The fields that hold one section, with its type."""
+        return {
+            name: kind
+            for name, field in cls.model_fields.items()
+            for kind in (field.annotation, *_optional_of(field.annotation))
+            if isinstance(kind, type) and not get_args(kind) and issubclass(kind, Section)
+        }
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read(cls, given: Any, build: ValidatorFunctionWrapHandler) -> Any:
+        if not isinstance(given, Mapping):
+            return build(given)
+        values = cls.respell(given)
+        cls._refuse_unknown_keys(values)
+        for name in cls.subsections():
+            if name in values and values[name] is None:  # a heading with nothing under it
+                del values[name]
+        section = build(values)
+        for name, raw in values.items():
+            if name in cls.model_fields:
+                section.__dict__[name] = _tidied(name, raw, section.__dict__[name])
+        return section
+
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Mapping[str, Any]) -> None:
+        if cls.model_config.get("extra") != "forbid":
+            return
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        spellings = [*known, *cls.ALIASES]
+        unknown = {
+            str(key): difflib.get_close_matches(str(key).lower(), spellings, n=1)
+            for key in values
+            if key not in known
+        }
+        if unknown:
+            context = {"keys": ", ".join(unknown), "near": unknown, "known": known}
+            raise PydanticCustomError("unknown_keys", "unknown keys: {keys}", context)
+
+
+def _optional_of(annotation: Any) -> tuple[Any, ...]:
+    options = get_args(annotation)
+    return options if len(options) == 2 and type(None) in options else ()
+
+
+def _tidied(name: str, raw: Any, value: Any) -> Any:
+    """Undo Pydantic's two harmful conversions (true to 1, "" to "."), and expand `~`."""
+    if isinstance(raw, bool) and type(value) in (int, float):
+        raise ValueError(f"{name} is {str(raw).lower()}, but it takes a number.")
+    if isinstance(value, Path):
+        if raw == "" or "\0" in str(value):
+            raise ValueError(f"{name} is {raw!r}, which is no path. Give one, or leave it out.")
+        return Path(os.path.expanduser(value))
+    return value

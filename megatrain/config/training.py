@@ -1,0 +1,17 @@
+"""The numerics of training."""
+
+from typing import Literal
+
+from pydantic import NonNegativeFloat
+
+from megatrain.config.section import Section
+
+
+class TrainingConfig(Section):
+    """The numerics of training."""
+
+    weight_decay: NonNegativeFloat = 0.0001
+    """Decoupled weight decay. Biases and norms get none, unless a group says so."""
+
+    precision: Literal["float32", "bfloat16", "float16", "float64"] | None = None
+    """The dtype of compute. Default: float32 on a CPU, bfloat16 on a GPU that has it."""

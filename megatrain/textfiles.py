@@ -1,0 +1,90 @@
+"""Text as users save it: UTF-8, UTF-16 or UTF-32, with or without a BOM, any line ending."""
+
+import codecs
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from megatrain.errors import UserError
+
+# UTF-32 comes first because its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_SNIFFED_BYTES = 4096
+
+
+def read_text(
+    path: str | os.PathLike[str], *, what: str = "file", max_characters: int | None = None
+) -> str:
+    """The whole file, with "\\n" line endings. `what` names the file's role in errors."""
+    with _opened(path, what) as file:
+        text = file.read(-1 if max_characters is None else max_characters + 1)
+    if max_characters is not None and len(text) > max_characters:
+        raise UserError(
+            f"{what} {path} is longer than the limit of {max_characters:,} characters. "
+            "Check that this is the file you meant."
+        )
+    return "".join(_checked(text.split("\n"), path, what, ending="\n"))[:-1]
+
+
+def read_lines(path: str | os.PathLike[str], *, what: str = "file") -> Iterator[str]:
+    """Every line without its ending, one at a time. Blank lines are kept, so numbers hold."""
+    with _opened(path, what) as file:
+        yield from _checked((line.removesuffix("\n") for line in file), path, what, ending="")
+
+
+def _checked(
+    lines: Iterator[str] | list[str], path: str | os.PathLike[str], what: str, ending: str
+) -> Iterator[str]:
+    for number, line in enumerate(lines, start=1):
+        if "\0" in line or not _decoded_cleanly(line):
+            raise UserError(
+                f"{what} {path}, line {number}: this is not UTF-8 or UTF-16 text. "
+                "Save the file as UTF-8, and unpack it if it is compressed."
+            )
+        # Files joined with `cat` carry a BOM at the start of each part.
+        yield line.removeprefix("\ufeff") + ending
+
+
+def _decoded_cleanly(line: str) -> bool:
+    """Bad bytes are read as lone surrogates, so that the error can name their line."""
+    try:
+        return line.isascii() or bool(line.encode("utf-8"))
+    except UnicodeEncodeError:
+        return False
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str], what: str) -> Iterator[TextIO]:
+    try:
+        with open(path, "rb") as raw:
+            encoding = _encoding(raw.peek(_SNIFFED_BYTES)[:_SNIFFED_BYTES])
+            yield io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+    except FileNotFoundError:
+        where = "" if os.path.isabs(path) else f" (looked from {os.getcwd()})"
+        raise UserError(f"{what} {path} does not exist{where}. Check the path.") from None
+    except IsADirectoryError:
+        raise UserError(f"{what} {path} is a folder. Name a file in it.") from None
+    except OSError as error:
+        raise UserError(f"{what} {path} cannot be read: {error.strerror}.") from None
+    except UnicodeError:
+        raise UserError(
+            f"{what} {path} is cut short, or is not text. Save it again as UTF-8."
+        ) from None
+
+
+def _encoding(head: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if head.startswith(mark):
+            return encoding
+    # Without a mark, UTF-16 shows by the zero half of its spaces, digits and line ends.
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if max(even, odd) > 8 * min(even, odd) and max(even, odd) * 32 >= len(head):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
