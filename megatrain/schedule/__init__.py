@@ -1,0 +1,35 @@
+"""Pipeline schedules as data: what each stage does, in which order. Imports no torch.
+
+A chunk is a run of blocks, numbered in model order. A stage is a rank of the pipeline.
+"""
+
+from megatrain.schedule.balance import balance
+from megatrain.schedule.instructions import (
+    Backward,
+    Exchange,
+    Forward,
+    Instruction,
+    Transfer,
+    WeightGradient,
+)
+from megatrain.schedule.programs import SCHEDULES, chunk_stages, default_schedule, program, programs
+from megatrain.schedule.simulator import ChunkCost, ScheduleError, Simulation, simulate
+
+__all__ = [
+    "SCHEDULES",
+    "Backward",
+    "ChunkCost",
+    "Exchange",
+    "Forward",
+    "Instruction",
+    "ScheduleError",
+    "Simulation",
+    "Transfer",
+    "WeightGradient",
+    "balance",
+    "chunk_stages",
+    "default_schedule",
+    "program",
+    "programs",
+    "simulate",
+]
