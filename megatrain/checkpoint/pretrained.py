@@ -1,0 +1,80 @@
+"""Reads plain safetensors weights, as Hugging Face and `megatrain export` write them."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from megatrain.checkpoint.boxes import Box, cut
+from megatrain.checkpoint.errors import CheckpointError, DamagedError
+from megatrain.checkpoint.source import Source, StoredBox
+from megatrain.checkpoint.tensorfile import TensorType, read_header
+from megatrain.topology import Piece
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+def open_safetensors(path: str | os.PathLike[str]) -> Source:
+    """Open a safetensors file, an index of several, or a folder; only headers are read."""
+    path = Path(path).expanduser()
+    types: dict[str, TensorType] = {}
+    boxes: dict[str, list[StoredBox]] = {}
+    try:
+        for file in _files(path):
+            for name, (kind, start) in read_header(file).items():
+                if name in types:
+                    raise CheckpointError(
+                        f"{name} is in both {boxes[name][0].path} and {file}. "
+                        "Name the one file to load instead of the folder."
+                    )
+                types[name], boxes[name] = kind, list(_stored_boxes(file, kind, start))
+    except OSError as error:
+        raise CheckpointError(
+            f"Cannot read weights from {error.filename or path}: {error.strerror}. "
+            "Give a safetensors file, or a folder of them."
+        ) from error
+    return Source(path, types, boxes)
+
+
+def fill_from_safetensors(path: str | os.PathLike[str], pieces: Iterable[Piece]) -> None:
+    """Overwrite `pieces` in place, reading only the rows that they cover."""
+    open_safetensors(path).fill(pieces)
+
+
+def is_plain_name(name: object) -> bool:
+    """Whether `name` can only mean a file directly inside a folder."""
+    return isinstance(name, str) and name not in ("", ".", "..") and not set(name) & set("/\\\0")
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return _indexed_files(path) if path.suffix == ".json" else [path]
+    if (path / WEIGHTS_FILE).exists():
+        return [path / WEIGHTS_FILE]
+    if (path / INDEX_FILE).exists():
+        return _indexed_files(path / INDEX_FILE)
+    files = sorted(file for file in path.glob("*.safetensors") if not file.name.startswith("."))
+    if not files:
+        raise CheckpointError(
+            f"{path} holds no .safetensors file. Weights in .bin and .pt files are pickles, "
+            "which megatrain does not read: convert them to safetensors."
+        )
+    return files
+
+
+def _indexed_files(index: Path) -> list[Path]:
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedError(f"{index} is not a safetensors index with a weight_map.") from error
+    for name in names:
+        if not is_plain_name(name):
+            raise DamagedError(f"{index} names {name!r}, which is not a file in its own folder.")
+    return [index.parent / name for name in sorted(names)]
+
+
+def _stored_boxes(file: Path, kind: TensorType, start: int) -> Iterator[StoredBox]:
+    for box in cut(Box((0,) * len(kind.shape), kind.shape), kind.dtype.itemsize):
+        yield StoredBox(box, file, start)
+        start += box.numel * kind.dtype.itemsize
