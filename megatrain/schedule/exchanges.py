@@ -56,3 +56,28 @@ def _ticks(order: Sequence[Compute]) -> deque[tuple[Compute, bool, bool]]:
         whole = isinstance(step, Backward) and not step.defer
         ticks += [(step, True, False), (step, False, True)] if whole else [(step, True, True)]
     return ticks
+
+
+def postpone_receives(program: Sequence[Instruction], chunks: int) -> list[Instruction]:
+    """Move each receive to right before its use. Safe only where a send does not block.
+
+    Real steps never take whole ticks, so a stage that waits for a value early is often idle.
+    """
+    postponed: list[Instruction] = []
+    owed: dict[int, deque[Transfer]] = defaultdict(deque)
+    source: dict[Value | None, int] = {}
+    for step in program:
+        if isinstance(step, Exchange):
+            if step.sends:
+                postponed.append(Exchange(step.sends))
+            for transfer in step.receives:
+                owed[transfer.peer].append(transfer)
+                source[transfer.value] = transfer.peer
+            continue
+        needed = needs(step, chunks)
+        while needed in source:  # Messages have no tags: what its peer sent earlier comes first.
+            transfer = owed[source[needed]].popleft()
+            del source[transfer.value]
+            postponed.append(Exchange(receives=(transfer,)))
+        postponed.append(step)
+    return postponed

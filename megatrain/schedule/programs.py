@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from megatrain.schedule import orders
 from megatrain.schedule.balance import balance
-from megatrain.schedule.exchanges import add_exchanges
+from megatrain.schedule.exchanges import add_exchanges, postpone_receives
 from megatrain.schedule.instructions import Backward, Compute, Forward, Instruction, WeightGradient
 from megatrain.schedule.simulator import ChunkCost, Simulation, simulate
 
@@ -39,14 +39,23 @@ def program(
     chunks_per_stage: int,
     stage: int,
     training: bool = True,
+    blocking: bool = True,
 ) -> tuple[Instruction, ...]:
-    """What one stage does in a step. Without `training`, that is the forward passes alone."""
-    return programs(name, stages, micro_batches, chunks_per_stage, training)[stage]
+    """What one stage does in a step. Without `training`, that is the forward passes alone.
+
+    An executor that never waits for a send may pass `blocking=False`, and is then idle less.
+    """
+    return programs(name, stages, micro_batches, chunks_per_stage, training, blocking)[stage]
 
 
 @lru_cache(maxsize=16)
 def programs(
-    name: str, stages: int, micro_batches: int, chunks_per_stage: int, training: bool = True
+    name: str,
+    stages: int,
+    micro_batches: int,
+    chunks_per_stage: int,
+    training: bool = True,
+    blocking: bool = True,
 ) -> tuple[tuple[Instruction, ...], ...]:
     placement = chunk_stages(name, stages, chunks_per_stage)
     compute: list[list[Compute]] = []
@@ -54,7 +63,10 @@ def programs(
         chunks = [chunk for chunk, owner in enumerate(placement) if owner == stage]
         order = SCHEDULES[name].order(chunks, stage, stages, micro_batches)
         compute.append([step for step in order if training or isinstance(step, Forward)])
-    return tuple(_join_needless_splits(steps) for steps in add_exchanges(compute, placement))
+    listed = add_exchanges(compute, placement)
+    if not blocking:
+        listed = [postpone_receives(steps, len(placement)) for steps in listed]
+    return tuple(_join_needless_splits(steps) for steps in listed)
 
 
 def _join_needless_splits(steps: list[Instruction]) -> tuple[Instruction, ...]:
@@ -82,7 +94,7 @@ def default_schedule(
     def run(name: str) -> Simulation:
         sizes = balance([1.0] * blocks, chunk_stages(name, stages, 1))
         # More micro-batches than this only repeat the steady state.
-        steps = programs(name, stages, min(micro_batches, 4 * stages), 1)
+        steps = programs(name, stages, min(micro_batches, 4 * stages), 1, blocking=False)
         return simulate(
             steps, [ChunkCost(size, size, size, size) for size in sizes], blocking=False
         )

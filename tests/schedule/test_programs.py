@@ -34,15 +34,17 @@ def run(name, stages, micro_batches, laps=1, training=True, blocking=True):
     """Simulate with each of a stage's three kinds of work, and its memory, costing 1 in all."""
     share = stages / len(chunk_stages(name, stages, laps))
     costs = [ChunkCost(share, share, share, share)] * len(chunk_stages(name, stages, laps))
-    return simulate(programs(name, stages, micro_batches, laps, training), costs, blocking=blocking)
+    steps = programs(name, stages, micro_batches, laps, training, blocking)
+    return simulate(steps, costs, blocking=blocking)
 
 
+@pytest.mark.parametrize("blocking", [True, False])
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_all_work_is_done_once_in_rising_order_with_no_deadlock(name):
+def test_all_work_is_done_once_in_rising_order_with_no_deadlock(name, blocking):
     for stages, micro_batches in SIZES:
         laps = 1 + (stages + micro_batches) % 3
         everything = list(range(micro_batches))
-        timeline = run(name, stages, micro_batches, laps).timeline
+        timeline = run(name, stages, micro_batches, laps, blocking=blocking).timeline
         for chunk, stage in enumerate(chunk_stages(name, stages, laps)):
             steps = [span.step for span in timeline[stage] if span.step.chunk == chunk]
             forwards, backwards, weights = (
@@ -100,6 +102,15 @@ def test_a_single_stage_sends_nothing(name):
     assert not any(isinstance(step, Exchange) for step in program(name, 1, 4, 2, 0))
 
 
+def test_postponed_receives_keep_the_bubble_small_when_steps_differ_in_length():
+    costs = [ChunkCost(1, 1.25, 0.8)] * 4
+    early, late = (
+        simulate(programs("zero_bubble_v", 2, 8, 1, blocking=blocking), costs, blocking=False)
+        for blocking in (True, False)
+    )
+    assert late.bubble < 0.03 < early.bubble / 2
+
+
 def test_nothing_is_deferred_for_no_gain():
     assert program("zero_bubble", 1, 4, 1, 0) == program("1f1b", 1, 4, 1, 0)
 
@@ -116,7 +127,9 @@ def test_the_default_is_the_fastest_in_the_memory_of_1f1b():
             sizes = balance([1] * blocks, chunk_stages(name, stages, 1))
             costs = [ChunkCost(size, size, size, size) for size in sizes]
             results.append(
-                simulate(programs(name, stages, micro_batches, 1), costs, blocking=False)
+                simulate(
+                    programs(name, stages, micro_batches, 1, blocking=False), costs, blocking=False
+                )
             )
         assert results[0].time <= results[1].time
         assert max(results[0].peak_memory) <= max(results[1].peak_memory)
