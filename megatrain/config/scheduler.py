@@ -1,8 +1,8 @@
 """The learning rate over a run."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from megatrain.config.section import Section
 
@@ -16,14 +16,52 @@ class SchedulerConfig(Section):
     learning_rate_minimum: NonNegativeFloat = 0.0
     """The rate at the end of the decay, and after it."""
 
-    learning_rate_decay_style: Literal["constant", "linear", "cosine"] = "cosine"
-    """The curve from the peak to the minimum."""
+    learning_rate_decay_style: Literal["constant", "linear", "cosine", "step", "wsd"] = "cosine"
+    """The curve from the peak to the minimum. `wsd` stays at the peak, then falls linearly."""
+
+    learning_rate_decay_start: NonNegativeInt | None = None
+    """The last update before the decay. Default: the warm-up's last; for `wsd`, 90% of the way."""
 
     learning_rate_decay_iters: NonNegativeInt | None = None
     """The update at which the decay ends, warm-up included. Default: the run's length."""
 
+    learning_rate_milestones: tuple[PositiveInt, ...] = ()
+    """For `step`: the updates after which the rate drops."""
+
+    learning_rate_decay_factor: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """For `step`: what the rate is multiplied by at each milestone."""
+
     learning_rate_warmup_steps: NonNegativeInt = 0
-    """Updates over which the rate rises from 0 to the peak."""
+    """Updates over which the rate rises to the peak."""
+
+    learning_rate_warmup_start: NonNegativeFloat = 0.0
+    """The rate that the warm-up starts from."""
+
+    learning_rate_warmup_style: Literal["linear", "log"] = "linear"
+    """The curve of the warm-up."""
 
     learning_rate_warmup_delay_steps: NonNegativeInt = 0
-    """Updates at rate 0 before the warm-up."""
+    """Updates at the warm-up's starting rate before it begins."""
+
+    @model_validator(mode="after")
+    def _curve_is_possible(self) -> "SchedulerConfig":
+        style = self.learning_rate_decay_style
+        if style == "step" and not self.learning_rate_milestones:
+            raise ValueError(
+                "learning_rate_decay_style is step, but no drop is named. "
+                "Set learning_rate_milestones, such as [1000, 1500]."
+            )
+        if style != "step" and self.learning_rate_milestones:
+            raise ValueError(
+                f"learning_rate_milestones has no effect on the style {style}. "
+                "Set learning_rate_decay_style to step, or leave the milestones out."
+            )
+        start, end = self.learning_rate_decay_start, self.learning_rate_decay_iters
+        if start is not None and style in ("constant", "step"):
+            raise ValueError(f"learning_rate_decay_start has no effect on {style}. Leave it out.")
+        if start is not None and end is not None and start > end:
+            raise ValueError(
+                f"learning_rate_decay_start ({start}) is after learning_rate_decay_iters ({end}), "
+                "where the decay ends. Lower the first or raise the second."
+            )
+        return self
