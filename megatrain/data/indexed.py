@@ -1,6 +1,7 @@
 """Steps from a dataset that has a length and can be indexed."""
 
 import itertools
+import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +15,7 @@ from megatrain.data.options import LoaderOptions
 from megatrain.data.seeding import kept_generators, permutation, reseed
 from megatrain.errors import UserError
 
-Request = tuple[
-    int, list[list[int]]
-]  # an epoch, and the sample numbers of each micro-batch
+Request = tuple[int, list[list[int]]]  # an epoch, and the sample numbers of each micro-batch
 
 _NEVER_RANDOM = (list, tuple, range, Tensor, np.ndarray, TensorDataset)
 
@@ -65,6 +64,12 @@ class IndexedSource:
         left, size = max(0, self._length - samples), self._geometry.global_batch_size
         return left // size if self._options.drop_last else ceil_div(left, size)
 
+    def steps_between(self, start: Position, epochs: float) -> int:
+        """The steps from `start` until `epochs` are done, the last of which may be a part."""
+        each = self.steps_left(0)
+        done = (start.epoch + 1) * each - self.steps_left(start.samples)
+        return max(0, math.ceil(round(epochs * each, 6)) - done)
+
     def steps(
         self,
         start: Position,
@@ -73,9 +78,7 @@ class IndexedSource:
         skipped: Container[int],
     ) -> Iterator[MicroBatches]:
         """At most `count` steps, up to epoch `epochs`. `skipped` counts from 0 at `start`."""
-        planned, ahead = itertools.tee(
-            itertools.islice(self._plan(start, epochs, skipped), count)
-        )
+        planned, ahead = itertools.tee(itertools.islice(self._plan(start, epochs, skipped), count))
         read = self._options.read_ahead(self._reader, (request for _, request in ahead))
         for batches, (step, _) in zip(read, planned, strict=True):
             step.batches = batches
@@ -84,9 +87,7 @@ class IndexedSource:
     def _plan(
         self, start: Position, epochs: int | None, skipped: Container[int]
     ) -> Iterator[tuple[MicroBatches, Request]]:
-        for number, (epoch, samples, after) in enumerate(
-            self._global_batches(start, epochs)
-        ):
+        for number, (epoch, samples, after) in enumerate(self._global_batches(start, epochs)):
             size = 0 if number in skipped else len(samples)
             share = self._geometry.share(size)
             mine = [samples[rows].tolist() for rows in share.values()]

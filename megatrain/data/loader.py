@@ -1,6 +1,7 @@
 """The loaders for training and for evaluation."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -30,28 +31,29 @@ class TrainLoader:
         position: Position | None = None,
         first_step: int = 0,
         last_step: int | None = None,
-        epochs: int | None = None,
+        epochs: float | None = None,
         skip_steps: Collection[int] = (),
         agree: Agree | None = None,
         **options: Any,
     ) -> None:
-        self._source = _source(
-            dataset, geometry, LoaderOptions.checked(options), seed, agree
-        )
+        self._source = _source(dataset, geometry, LoaderOptions.checked(options), seed, agree)
         self._position = position or Position()
         self._first_step = first_step
         self._skipped = {step - first_step - 1 for step in skip_steps}
-        self._epochs = None
-        if last_step is None:
-            self._epochs = self._position.epoch + 1 if epochs is None else epochs
-        self.steps_per_epoch: int | None = None
+        self._epochs: int | None = None
         self.total_steps = last_step
-        if isinstance(self._source, IndexedSource):
-            self.steps_per_epoch = self._source.steps_left(0)
-            if self._epochs is not None:
-                later = (self._epochs - self._position.epoch - 1) * self.steps_per_epoch
-                now = self._source.steps_left(self._position.samples)
-                self.total_steps = first_step + max(0, now + later)
+        indexed = self._source if isinstance(self._source, IndexedSource) else None
+        self.steps_per_epoch = indexed.steps_left(0) if indexed else None
+        if last_step is None:
+            epochs = self._position.epoch + 1 if epochs is None else epochs
+            self._epochs = math.ceil(epochs)
+            if indexed:
+                self.total_steps = first_step + indexed.steps_between(self._position, epochs)
+            elif epochs != self._epochs:
+                raise UserError(
+                    f"trainer.train_epochs is {epochs}, but an iterable dataset has no length to "
+                    "take a part of. Give whole epochs, or trainer.train_iterations."
+                )
 
     def __len__(self) -> int:
         if self.total_steps is None:
@@ -76,12 +78,8 @@ def one_pass(
 
     `shuffle` and `drop_last` do not apply, so that one set of options serves both loaders.
     """
-    in_order = dataclasses.replace(
-        LoaderOptions.checked(options), shuffle=False, drop_last=False
-    )
-    steps = _source(dataset, geometry, in_order, seed, agree).steps(
-        Position(), 1, max_batches, ()
-    )
+    in_order = dataclasses.replace(LoaderOptions.checked(options), shuffle=False, drop_last=False)
+    steps = _source(dataset, geometry, in_order, seed, agree).steps(Position(), 1, max_batches, ())
     return (dataclasses.replace(step, position=None) for step in steps)
 
 

@@ -39,14 +39,10 @@ class LoaderOptions:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in options:
             if name in _SET_ELSEWHERE:
-                raise UserError(
-                    f"The loader takes no `{name}`: {_SET_ELSEWHERE[name]}."
-                )
+                raise UserError(f"The loader takes no `{name}`: {_SET_ELSEWHERE[name]}.")
             if name not in known:
                 near = difflib.get_close_matches(name, known, 1) or known
-                raise UserError(
-                    f"The loader has no option `{name}`. Use {', '.join(near)}."
-                )
+                raise UserError(f"The loader has no option `{name}`. Use {', '.join(near)}.")
         return cls(**options)
 
     def collate(self, samples: list[Any]) -> Any:

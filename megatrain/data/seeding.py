@@ -12,9 +12,7 @@ import torch
 def seed_of(*address: int | str) -> int:
     """32 bits, which is all that NumPy's global generator and torch's CPU generator take."""
     text = "/".join(map(str, address))
-    return int.from_bytes(
-        hashlib.blake2b(text.encode(), digest_size=4).digest(), "little"
-    )
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=4).digest(), "little")
 
 
 def reseed(*address: int | str) -> None:

@@ -71,24 +71,17 @@ def _common_length(batch: Any) -> int:
 
 def _is_columns(items: list[Any], geometry: BatchGeometry) -> bool:
     """Whether a list is the `[inputs, labels]` that a `DataLoader` makes of tuples."""
-    if len(items) < 2 or not all(
-        _has_rows(item) and len(item) == len(items[0]) for item in items
-    ):
+    if len(items) < 2 or not all(_has_rows(item) and len(item) == len(items[0]) for item in items):
         return False
     unlike = len({(item.dtype, item.ndim) for item in items}) > 1
-    return (
-        unlike
-        or len(items[0]) == geometry.global_batch_size != geometry.micro_batch_size
-    )
+    return unlike or len(items[0]) == geometry.global_batch_size != geometry.micro_batch_size
 
 
 def _deal(ready: list[Any], geometry: BatchGeometry) -> MicroBatches:
     sizes = [next(iter(_lengths(batch).values())) for batch in ready]
     mine = slice(geometry.replica, len(ready), geometry.replicas)
     rounds = ceil_div(len(ready), geometry.replicas)
-    return MicroBatches(
-        ready[mine], list(range(len(ready))[mine]), sizes[mine], sum(sizes), rounds
-    )
+    return MicroBatches(ready[mine], list(range(len(ready))[mine]), sizes[mine], sum(sizes), rounds)
 
 
 def _rows(value: Any, rows: slice, samples: int) -> Any:
@@ -103,9 +96,7 @@ def _rows(value: Any, rows: slice, samples: int) -> Any:
     if isinstance(value, list | tuple):
         if hasattr(value, "_fields"):
             return type(value)(*(_rows(item, rows, samples) for item in value))
-        if len(value) == samples and not any(
-            _has_rows(leaf) for _, leaf in leaves(value)
-        ):
+        if len(value) == samples and not any(_has_rows(leaf) for _, leaf in leaves(value)):
             return value[rows]  # one plain value a sample, as collated strings are
         return type(value)(_rows(item, rows, samples) for item in value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

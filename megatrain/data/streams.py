@@ -86,9 +86,7 @@ class StreamSource:
         skipped: Container[int],
     ) -> Iterator[MicroBatches]:
         """At most `count` steps, up to epoch `epochs`. `skipped` counts from 0 at `start`."""
-        for number, step in enumerate(
-            itertools.islice(self._epochs(start, epochs), count)
-        ):
+        for number, step in enumerate(itertools.islice(self._epochs(start, epochs), count)):
             yield MicroBatches(position=step.position) if number in skipped else step
 
     def _epochs(self, start: Position, epochs: int | None) -> Iterator[MicroBatches]:
@@ -99,9 +97,7 @@ class StreamSource:
                 yield step
             if step is None and at == Position():
                 whole = " a whole batch" if self._options.drop_last else " any sample"
-                raise UserError(
-                    f"The iterable dataset ended before it gave{whole}. Check it."
-                )
+                raise UserError(f"The iterable dataset ended before it gave{whole}. Check it.")
             if step is None and not at.samples:
                 log.warning(
                     "The iterable dataset gives nothing in epoch %d: it ends.",
@@ -122,9 +118,7 @@ class StreamSource:
                 return
             done += size
             last = max(counts) < size // readers
-            step.position = (
-                Position(start.epoch + 1) if last else Position(start.epoch, done)
-            )
+            step.position = Position(start.epoch + 1) if last else Position(start.epoch, done)
             yield step
             if last:
                 return
@@ -132,18 +126,10 @@ class StreamSource:
     def _open(self, epoch: int) -> Iterator[Any]:
         # One worker at most: with more, the order would depend on their number. An iterator gets
         # none, because a worker would consume only its own copy.
-        workers = (
-            0
-            if isinstance(self._stream, Iterator)
-            else min(1, self._options.num_workers)
-        )
-        options = dataclasses.replace(
-            self._options, num_workers=workers, pin_memory=False
-        )
+        workers = 0 if isinstance(self._stream, Iterator) else min(1, self._options.num_workers)
+        options = dataclasses.replace(self._options, num_workers=workers, pin_memory=False)
         size = self._geometry.global_batch_size
-        chunks = iter(
-            options.read_ahead(_Chunks(self._stream, self._seed, epoch, size))
-        )
+        chunks = iter(options.read_ahead(_Chunks(self._stream, self._seed, epoch, size)))
         first = next(chunks, [])
         if self._shared is None:
             self._shared = self._is_shared(first)
@@ -154,9 +140,7 @@ class StreamSource:
         batches = self._collate(first, whole.share(len(first)), Position())
         shared = len(set(self._agree(_checksum(batches)))) == 1
         if not shared and self._geometry.replicas > 1:
-            log.info(
-                "The iterable dataset differs between replicas: each reads all of its own."
-            )
+            log.info("The iterable dataset differs between replicas: each reads all of its own.")
         return shared
 
     def _step(self, read: list[Any], at: Position) -> tuple[MicroBatches, list[int]]:
@@ -166,10 +150,7 @@ class StreamSource:
             share = geometry.share(len(read))
         else:
             own = dataclasses.replace(geometry, replicas=1, replica=0).share(len(read))
-            share = {
-                j * geometry.replicas + geometry.replica: rows
-                for j, rows in own.items()
-            }
+            share = {j * geometry.replicas + geometry.replica: rows for j, rows in own.items()}
         batches = self._collate(read, share, at)
         counts = self._compare(len(read), _checksum(batches), at)
         if self._shared:
@@ -184,9 +165,7 @@ class StreamSource:
         sizes = [rows.stop - rows.start for rows in share.values()]
         return MicroBatches(batches, list(share), sizes, samples, rounds), counts
 
-    def _collate(
-        self, read: list[Any], share: dict[int, slice], at: Position
-    ) -> list[Any]:
+    def _collate(self, read: list[Any], share: dict[int, slice], at: Position) -> list[Any]:
         batches = []
         with kept_generators():
             for number, rows in share.items():
@@ -222,11 +201,7 @@ def _checksum(batches: list[Any]) -> int:
     for _, leaf in leaves(batches):
         if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
             flat = leaf.detach().cpu().reshape(-1)
-            leaf = (
-                flat.clone(memory_format=torch.contiguous_format)
-                .view(torch.uint8)
-                .numpy()
-            )
+            leaf = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
         if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
             checksum = zlib.crc32(leaf.tobytes(), checksum)
         elif isinstance(leaf, str | bytes | int | float | np.generic):

@@ -13,19 +13,19 @@ from megatrain.models.packing import PackedAttention, positions_within, to_rows
 
 @dataclass(frozen=True)
 class BertShape:
-    """The names are Hugging Face's, and the defaults BERT-base's."""
+    """The names are Hugging Face's."""
 
-    vocab_size: int = 30522
-    hidden_size: int = 768
-    num_hidden_layers: int = 12
-    num_attention_heads: int = 12
-    intermediate_size: int = 3072
-    max_position_embeddings: int = 512
-    type_vocab_size: int = 2
-    hidden_dropout_prob: float = 0.1
-    attention_probs_dropout_prob: float = 0.1
-    layer_norm_eps: float = 1e-12
-    initializer_range: float = 0.02
+    vocab_size: int
+    hidden_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    intermediate_size: int
+    max_position_embeddings: int
+    type_vocab_size: int
+    hidden_dropout_prob: float
+    attention_probs_dropout_prob: float
+    layer_norm_eps: float
+    initializer_range: float
 
     def encoder_flops(self, lengths: Sequence[int]) -> float:
         """Of the encoder's matrix products, forward and backward, on sequences of these lengths."""

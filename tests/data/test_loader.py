@@ -20,35 +20,23 @@ class Noisy(Dataset):
 
     def __getitem__(self, number):
         self.read.append(number)
-        return torch.tensor(
-            [number, random.random(), np.random.rand(), torch.rand(()).item()]
-        )
+        return torch.tensor([number, random.random(), np.random.rand(), torch.rand(()).item()])
 
 
 def merged(shares):
     """Each step's samples in global order, from every replica's steps."""
     steps = []
     for step in zip(*shares, strict=True):
-        batches = {
-            j: b
-            for part in step
-            for j, b in zip(part.indices, part.batches, strict=True)
-        }
+        batches = {j: b for part in step for j, b in zip(part.indices, part.batches, strict=True)}
         steps.append([row.tolist() for j in sorted(batches) for row in batches[j]])
-        assert all(
-            part.sizes == [len(batch) for batch in part.batches] for part in step
-        )
+        assert all(part.sizes == [len(batch) for batch in part.batches] for part in step)
         assert {part.samples for part in step} == {len(steps[-1])}
-        assert {part.rounds for part in step} == {
-            max(len(part.batches) for part in step)
-        }
+        assert {part.rounds for part in step} == {max(len(part.batches) for part in step)}
     return steps
 
 
 def run(dataset, batch=12, micro=2, replicas=1, seed=1, **options):
-    shapes = [
-        BatchGeometry(batch, micro, replicas, replica) for replica in range(replicas)
-    ]
+    shapes = [BatchGeometry(batch, micro, replicas, replica) for replica in range(replicas)]
     return merged([list(TrainLoader(dataset, s, seed=seed, **options)) for s in shapes])
 
 
@@ -71,18 +59,14 @@ def test_each_epoch_has_every_sample_in_a_new_order_with_new_draws():
     assert sorted(first) == sorted(second) == list(range(29))
     assert first != second
     assert first != numbers(run(Noisy(29), seed=2))
-    assert (
-        len({draw for step in steps for row in step for draw in row[1:]}) == 29 * 2 * 3
-    )
+    assert len({draw for step in steps for row in step for draw in row[1:]}) == 29 * 2 * 3
 
 
 def test_a_random_collate_function_gives_the_same_on_every_layout():
     def collate(samples):
         return torch.tensor(samples)[:, None] + torch.rand(len(samples), 1)
 
-    assert run(range(24), replicas=3, collate_fn=collate) == run(
-        range(24), collate_fn=collate
-    )
+    assert run(range(24), replicas=3, collate_fn=collate) == run(range(24), collate_fn=collate)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -121,6 +105,7 @@ def test_a_resume_goes_on_where_the_run_stopped(stop):
         ({"epochs": 2}, 6),
         ({"epochs": 2, "drop_last": True}, 4),
         ({"epochs": 2, "last_step": 10}, 10),
+        ({"epochs": 1.5}, 5),
         ({"last_step": 0}, 0),
         ({"epochs": 2, "position": Position(1, 20), "first_step": 7}, 8),
         ({"epochs": 2, "position": Position(2, 0), "first_step": 6}, 6),
@@ -140,21 +125,15 @@ def test_skipped_steps_are_empty_and_move_no_other_steps_data():
     whole = run(Noisy(29), epochs=2)
     expected = [whole[0], [], whole[2], [], *whole[4:]]
     assert run(Noisy(29), epochs=2, skip_steps=[2, 4]) == expected
-    resumed = run(
-        Noisy(29), epochs=2, skip_steps=[2, 4], first_step=3, position=Position(1)
-    )
+    resumed = run(Noisy(29), epochs=2, skip_steps=[2, 4], first_step=3, position=Position(1))
     assert resumed == expected[3:]
 
 
 @pytest.mark.parametrize("replicas", [1, 2, 3, 4])
 @pytest.mark.parametrize("length", [1, 11])
 def test_a8_one_pass_has_each_sample_once(replicas, length):
-    shapes = [
-        BatchGeometry(2 * replicas, 2, replicas, replica) for replica in range(replicas)
-    ]
-    steps = merged(
-        [list(one_pass(Noisy(length), s, shuffle=True, drop_last=True)) for s in shapes]
-    )
+    shapes = [BatchGeometry(2 * replicas, 2, replicas, replica) for replica in range(replicas)]
+    steps = merged([list(one_pass(Noisy(length), s, shuffle=True, drop_last=True)) for s in shapes])
     assert numbers(steps) == list(range(length))
 
 
@@ -173,6 +152,7 @@ def test_one_pass_stops_at_max_batches_and_moves_no_position():
         ([1], {"batch_size": 2}, "topology.micro_batch_size"),
         ([1], {"num_worker": 2}, "Use num_workers"),
         (iter([1]), {"shuffle": True}, "cannot be shuffled"),
+        (iter([1]), {"epochs": 1.5}, "whole epochs"),
         (DataLoader([1]), {}, r"\.dataset"),
         ({"x": [1]}, {}, "not a dataset"),
     ],

@@ -29,9 +29,7 @@ def test_a_replica_takes_every_other_micro_batch_of_a_short_batch():
 
 def test_structure_and_plain_values_are_kept():
     x = torch.arange(4)
-    batch = UserDict(
-        pair=Pair(x, None), record=Record(x), names=list("abcd"), scale=torch.ones(())
-    )
+    batch = UserDict(pair=Pair(x, None), record=Record(x), names=list("abcd"), scale=torch.ones(()))
     (part,) = split_batch(batch, SECOND_OF_TWO).batches
     assert isinstance(part, UserDict)
     assert part["pair"].x.tolist() == part["record"].x.tolist() == [2, 3]
@@ -45,16 +43,12 @@ def test_ready_micro_batches_are_dealt_out_whole():
     assert (step.indices, step.sizes, step.samples, step.rounds) == ([1], [3], 6, 2)
 
 
-@pytest.mark.parametrize(
-    "columns", [[torch.zeros(4, 3), torch.arange(4)], [torch.zeros(8, 3)] * 2]
-)
+@pytest.mark.parametrize("columns", [[torch.zeros(4, 3), torch.arange(4)], [torch.zeros(8, 3)] * 2])
 def test_the_list_that_a_dataloader_makes_is_one_batch(columns):
     inputs, labels = split_batch(columns, SECOND_OF_TWO).batches[0]
     assert len(inputs) == len(labels) == 2
 
 
 def test_tensors_of_different_lengths_are_named():
-    with pytest.raises(
-        UserError, match=r"batch\['x'\] has 4 rows and batch\['y'\] has 3"
-    ):
+    with pytest.raises(UserError, match=r"batch\['x'\] has 4 rows and batch\['y'\] has 3"):
         split_batch({"x": torch.zeros(4), "y": torch.zeros(3)}, SECOND_OF_TWO)

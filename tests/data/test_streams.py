@@ -13,9 +13,7 @@ class Stream(IterableDataset):
         self.numbers = range(first, first + length)
 
     def __iter__(self):
-        return (
-            torch.tensor([number, torch.rand(()).item()]) for number in self.numbers
-        )
+        return (torch.tensor([number, torch.rand(()).item()]) for number in self.numbers)
 
 
 def test_a_shared_stream_is_the_same_on_every_layout():
@@ -33,10 +31,7 @@ def test_a_stream_resumes_and_skips(length, stop):
     saved = {"position": last.position, "first_step": stop}
     expected = run(Stream(length), last_step=6)
     expected[4] = []
-    assert (
-        run(Stream(length), last_step=6, replicas=2, skip_steps=[5], **saved)
-        == expected[stop:]
-    )
+    assert run(Stream(length), last_step=6, replicas=2, skip_steps=[5], **saved) == expected[stop:]
 
 
 def test_a_generator_ends_the_run_when_it_is_used_up():
@@ -48,9 +43,7 @@ def read_on_ranks(streams, replicas, options):
     geometry = BatchGeometry(2 * replicas, 2, replicas, world.rank % replicas)
     read = TrainLoader if options is not None else one_pass
     stream = Stream(*streams[world.rank])
-    steps = read(
-        stream, geometry, seed=0, agree=world.all_gather_json, **(options or {})
-    )
+    steps = read(stream, geometry, seed=0, agree=world.all_gather_json, **(options or {}))
     return [*iter(steps)]
 
 
@@ -74,9 +67,7 @@ def test_streams_of_their_own_resume_and_drop_last(pool):
         ([(6, 0), (6, 9)], 1, "ranks 0 and 1"),
     ],
 )
-def test_streams_that_must_be_equal_and_are_not_stop_all_ranks(
-    pool, streams, replicas, message
-):
+def test_streams_that_must_be_equal_and_are_not_stop_all_ranks(pool, streams, replicas, message):
     for error in pool.run_all(2, read_on_ranks, streams, replicas, {}):
         assert isinstance(error, UserError)
         assert message in str(error)

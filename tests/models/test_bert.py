@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from megatrain.models.bert import Bert, BertForMaskedWords, BertForSpans, BertShape, Tokens
 from megatrain.models.bert_names import hugging_face_names
 
-SHAPE = BertShape(50, 16, 2, 4, 24, 12, layer_norm_eps=1e-3)
+SHAPE = BertShape(50, 16, 2, 4, 24, 12, 2, 0.1, 0.1, 1e-3, 0.02)
 LENGTHS = [(7, 7, 7), (5, 9, 9, 1, 5)]
 
 

@@ -1,5 +1,9 @@
 """The sections of the built-in workloads."""
 
+from megatrain.config.workloads.bert import BertArchitecture, MaskedWordData, SquadData, check_bert
 from megatrain.config.workloads.schema import WorkloadSchema
 
-WORKLOADS: dict[str, WorkloadSchema] = {}
+WORKLOADS: dict[str, WorkloadSchema] = {
+    "bert-mlm": WorkloadSchema(BertArchitecture, MaskedWordData, check_bert),
+    "bert-squad": WorkloadSchema(BertArchitecture, SquadData, check_bert),
+}

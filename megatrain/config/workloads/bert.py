@@ -1,0 +1,190 @@
+"""The sections of `bert-mlm` and `bert-squad`."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from megatrain.config.section import Section
+from megatrain.config.workloads.text import Texts
+from megatrain.errors import UserError
+
+Rate = Annotated[float, Field(ge=0, lt=1)]
+
+_RATES = ("hidden_dropout_prob", "attention_probs_dropout_prob")
+_BERT_BASE = {
+    "vocab_size": 30522,
+    "hidden_size": 768,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "max_position_embeddings": 512,
+    "type_vocab_size": 2,
+    "layer_norm_eps": 1e-12,
+    "initializer_range": 0.02,
+    **dict.fromkeys(_RATES, 0.1),
+}
+
+
+class BertArchitecture(Section):
+    """BERT, under Hugging Face's names. A key left out is the pretrained model's, if any."""
+
+    pretrained: str | None = Field(default=None, min_length=1)
+    """A Hugging Face BERT to start from: a name on the hub, or a folder."""
+
+    vocab_size: PositiveInt | None = None
+    """Rows of the word table, and the size of a tokenizer to train. Default: the tokenizer's."""
+
+    hidden_size: PositiveInt | None = None
+    """The model's width. Default: 768."""
+
+    num_hidden_layers: PositiveInt | None = None
+    """Encoder layers, which are the pipeline's blocks. Default: 12."""
+
+    num_attention_heads: PositiveInt | None = None
+    """Attention heads in each layer. Default: 12."""
+
+    intermediate_size: PositiveInt | None = None
+    """The width of the feed-forward layers. Default: 4 x `hidden_size`."""
+
+    max_position_embeddings: PositiveInt | None = None
+    """The longest sequence. Default: 512, or `data.sequence_length` if that is more."""
+
+    type_vocab_size: PositiveInt | None = None
+    """Kinds of segment. Default: 2."""
+
+    dropout: Rate | None = None
+    """The default of both dropout rates. Default: 0.1."""
+
+    hidden_dropout_prob: Rate | None = None
+    """Dropout after the embeddings and after each sublayer."""
+
+    attention_probs_dropout_prob: Rate | None = None
+    """Dropout on attention weights."""
+
+    layer_norm_eps: PositiveFloat | None = None
+    """The epsilon of every layer norm. Default: 1e-12."""
+
+    initializer_range: PositiveFloat | None = None
+    """The standard deviation of fresh weights. Default: 0.02."""
+
+    def given(self) -> dict[str, Any]:
+        """The model's settings that the config fixes."""
+        rates = {} if self.dropout is None else dict.fromkeys(_RATES, self.dropout)
+        return rates | self.model_dump(exclude={"pretrained", "dropout"}, exclude_none=True)
+
+    def settings(self, sequence_length: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """Every setting: the config's, or else that in `defaults`, or else BERT-base's."""
+        known = {*_BERT_BASE, "intermediate_size"}
+        values = _BERT_BASE | {"max_position_embeddings": max(512, sequence_length)}
+        values |= {key: value for key, value in defaults.items() if key in known} | self.given()
+        return {"intermediate_size": 4 * values["hidden_size"]} | values
+
+
+class MaskedWordData(Section):
+    """The text that `bert-mlm` learns from."""
+
+    train: Texts | None = None
+    """A text file, a JSON-lines file, a folder of them, or a list of paths or of `{path, weight}`.
+    Default: the Python language reference that comes with the interpreter."""
+
+    validation: Texts | None = None
+    """Text to evaluate on, in the same forms."""
+
+    text_key: str = "text"
+    """The field that holds the text in JSON lines."""
+
+    tokenizer: str | None = Field(default=None, min_length=1)
+    """A sentencepiece model, or a Hugging Face tokenizer's folder or name. Default: the pretrained
+    model's, or a sentencepiece model trained on `train`."""
+
+    sequence_length: Annotated[int, Field(ge=3)] = 128
+    """Tokens in a sample, `[CLS]` and `[SEP]` included."""
+
+    mask_probability: Annotated[float, Field(gt=0, le=1)] = 0.15
+    """The share of tokens that the model must predict."""
+
+
+class SquadData(Section):
+    """The questions that `bert-squad` learns from."""
+
+    train: Path | None = None
+    """A JSON file in the format of SQuAD v1.1 or v2.0."""
+
+    validation: Path | None = None
+    """Questions to score and to write predictions for, in the same format."""
+
+    synthetic: bool = False
+    """Train on random tokens in place of `train`, to measure speed."""
+
+    tokenizer: str | None = Field(default=None, min_length=1)
+    """A Hugging Face tokenizer's folder or name, or a sentencepiece model. Default: the pretrained
+    model's, or that of `google-bert/bert-base-uncased`."""
+
+    sequence_length: Annotated[int, Field(ge=5)] = 384
+    """The most tokens in a window, with its question."""
+
+    overlap: NonNegativeInt | None = None
+    """Tokens shared by two windows of a long context. Default: a third of `sequence_length`."""
+
+    @property
+    def window_overlap(self) -> int:
+        return self.sequence_length // 3 if self.overlap is None else self.overlap
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "SquadData":
+        if self.synthetic and (self.train or self.validation):
+            raise ValueError("synthetic is true, so no file is read. Remove it, or the files.")
+        if self.overlap is not None and self.overlap > self.sequence_length - 5:
+            raise ValueError(
+                f"an overlap of {self.overlap} leaves no room for a question in a sequence_length "
+                f"of {self.sequence_length}. Try {self.sequence_length // 3}."
+            )
+        return self
+
+
+def check_bert(config: Any, settings: Mapping[str, Any] | None = None) -> None:
+    """Refuse a shape or layout that cannot run. A pretrained model's shape is known only later."""
+    architecture, length = config.architecture, config.data.sequence_length
+    if settings is None:
+        pretrained = architecture.pretrained is not None
+        settings = architecture.given() if pretrained else architecture.settings(length, {})
+    width, heads = settings.get("hidden_size"), settings.get("num_attention_heads")
+    if width and heads and width % heads:
+        raise UserError(
+            f"architecture.hidden_size {width} cannot be divided among {heads} attention heads. "
+            f"Set architecture.num_attention_heads to one of {_divisors(width)}."
+        )
+    if length > (longest := settings.get("max_position_embeddings", length)):
+        raise UserError(
+            f"data.sequence_length is {length}, but the model has positions for {longest} tokens "
+            f"(architecture.max_position_embeddings). Make it {longest} or less."
+        )
+    if isinstance(config.data, SquadData) and settings.get("type_vocab_size", 2) < 2:
+        raise UserError("architecture.type_vocab_size is 1, but question and context need 2.")
+    _check_tensor_size(config.topology.model_parallel_size, settings)
+    _check_split(config.topology.layers_per_stage, settings.get("num_hidden_layers"))
+
+
+def _check_tensor_size(ranks: int, settings: Mapping[str, Any]) -> None:
+    sizes = {k: settings[k] for k in ("num_attention_heads", "intermediate_size") if k in settings}
+    for key, size in sizes.items():
+        if size % ranks:
+            raise UserError(
+                f"topology.model_parallel_size {ranks} does not divide architecture.{key} {size}. "
+                f"The tensor-parallel sizes that work are {_divisors(math.gcd(*sizes.values()))}."
+            )
+
+
+def _check_split(split: tuple[int, ...] | None, layers: int | None) -> None:
+    if split is not None and layers is not None and sum(split) != layers:
+        raise UserError(
+            f"topology.layers_per_stage {list(split)} adds up to {sum(split)}, but "
+            f"architecture.num_hidden_layers is {layers}. Place each layer once, or set "
+            "layers_per_stage to null for a balanced split."
+        )
+
+
+def _divisors(number: int) -> str:
+    return ", ".join(str(size) for size in range(1, min(number, 128) + 1) if number % size == 0)

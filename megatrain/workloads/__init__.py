@@ -1,0 +1,19 @@
+"""Ready jobs: a model, its data, its loss and its metrics."""
+
+from importlib import import_module
+
+from megatrain.config import Config
+from megatrain.errors import UserError
+
+# Each module has a `run(config)`; its config sections are in `megatrain.config.workloads`.
+_MODULES = {
+    "bert-mlm": "bert_mlm",
+    "bert-squad": "bert_squad",
+}
+
+
+def run(config: Config) -> None:
+    """Run the config's workload on this rank."""
+    if config.workload is None:
+        raise UserError(f"The config names no workload. Set it to one of {', '.join(_MODULES)}.")
+    import_module(f"{__name__}.{_MODULES[config.workload]}").run(config)

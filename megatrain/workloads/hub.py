@@ -1,0 +1,50 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from megatrain import heartbeat
+from megatrain.errors import UserError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+@contextmanager
+def needing_extra(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise UserError(
+            f"{what} needs the package {error.name}. Run: pip install 'megatrain[transformers]'"
+        ) from None
+
+
+def find_file(model: str, file: str, key: str) -> Path | None:
+    """The path of one of the model's files; None if it has no such file.
+
+    `key` is the setting that names the model. What was downloaded before is not fetched again.
+    """
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder / file if (folder / file).is_file() else None
+    if folder.exists() or not _HUB_NAME.fullmatch(model):
+        raise UserError(f"{key}: {model} is not a folder. Name a model's folder or its hub name.")
+    with needing_extra(f"{key}: {model} is not a folder, and looking for it on the hub"):
+        import huggingface_hub as hub
+        from huggingface_hub import errors
+    if (known := hub.try_to_load_from_cache(model, file)) is not None:
+        return Path(known) if isinstance(known, str) else None
+    try:
+        with heartbeat.waiting:
+            return Path(hub.hf_hub_download(model, file))
+    except Exception as error:  # of many kinds, which vary with the hub's HTTP client
+        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.EntryNotFoundError) and not unreachable:
+            return None
+        raise UserError(
+            f"{key}: {model} is not a folder, and its {file} cannot be fetched from the Hugging "
+            f"Face hub ({type(error).__name__}). Check the name, the network and HF_TOKEN, or "
+            "download the model and name its folder."
+        ) from None

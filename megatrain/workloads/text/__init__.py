@@ -1,0 +1,1 @@
+"""Corpora, tokenizers, and the token streams made from them."""
