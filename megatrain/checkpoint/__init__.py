@@ -1,7 +1,28 @@
-"""Checkpoints that have no layout, and plain safetensors weights."""
+"""Checkpoints that have no layout, and plain safetensors weights.
+
+Everything here works on `Piece`s, boxes of whole tensors, and knows nothing of how a model is split.
+"""
 
 from megatrain.checkpoint.errors import CheckpointError
+from megatrain.checkpoint.export import export_checkpoint
 from megatrain.checkpoint.pretrained import fill_from_safetensors, open_safetensors
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.retention import Retention
+from megatrain.checkpoint.saver import Progress, Saver
 from megatrain.checkpoint.source import Source
+from megatrain.checkpoint.values import Files
+from megatrain.checkpoint.writing import Snapshot
 
-__all__ = ["CheckpointError", "Source", "fill_from_safetensors", "open_safetensors"]
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "Files",
+    "Progress",
+    "Retention",
+    "Saver",
+    "Snapshot",
+    "Source",
+    "export_checkpoint",
+    "fill_from_safetensors",
+    "open_safetensors",
+]

@@ -27,3 +27,8 @@ def together(world: Group, action: Callable[[], Any]) -> list[Any]:
         if "error" in outcome:
             raise (DamagedError if outcome["damaged"] else CheckpointError)(outcome["error"])
     return [outcome["result"] for outcome in outcomes]
+
+
+def on_rank_0(world: Group, action: Callable[[], Any]) -> Any:
+    """Run `action` on rank 0, and give every rank its JSON result or its error."""
+    return together(world, action if world.rank == 0 else lambda: None)[0]

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megatrain import heartbeat
 from megatrain.checkpoint.boxes import Box, box_of, copy_overlap, whole_piece
 from megatrain.checkpoint.errors import CheckpointError, DamagedError
 from megatrain.checkpoint.tensorfile import TensorType, raw_bytes
@@ -98,6 +99,7 @@ def _only_rows(stored: StoredBox, wanted: list[Box], itemsize: int) -> StoredBox
 
 
 def _read(stored: StoredBox, name: str, into: memoryview) -> None:
+    heartbeat.beat()
     try:
         with stored.path.open("rb") as file:
             file.seek(stored.start)

@@ -26,3 +26,15 @@ class LoggerConfig(Section):
     # The launcher hands this to the ranks as WANDB_API_KEY.
     wandb_api_key: SecretStr | None = Field(default=None, exclude=True)
     """The Weights & Biases key. Default: `WANDB_API_KEY`. It is never shown or saved."""
+
+    wandb_host: str | None = None
+    """The address of the Weights & Biases server. Default: the `wandb` package's own."""
+
+    wandb_team: str | None = None
+    """The team, or entity, that owns the run."""
+
+    wandb_project: str = "megatrain"
+    """The project that the run belongs to."""
+
+    wandb_group: str | None = None
+    """The group in which the run is listed."""

@@ -1,0 +1,147 @@
+"""Whole weights as plain safetensors, written a box at a time."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megatrain.checkpoint.boxes import Box, cut
+from megatrain.checkpoint.durable import sync, write_atomically
+from megatrain.checkpoint.errors import CheckpointError
+from megatrain.checkpoint.export_names import NAMES_FILE, Part, exported_parts
+from megatrain.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.search import find_checkpoint
+from megatrain.checkpoint.tensorfile import TensorType, header_bytes, raw_bytes
+from megatrain.topology import Piece
+
+FILE_BYTES = 5 * 10**9
+_WEIGHT_FILES = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.safetensors(\.index\.json)?")
+
+
+def export_checkpoint(path: str | os.PathLike[str], out: str | os.PathLike[str]) -> Checkpoint:
+    """Write the weights of the checkpoint that `path` means, in this process alone."""
+    checkpoint = find_checkpoint(Path(path).expanduser())
+    source = checkpoint.source("model")
+    Export(source.types, lambda piece: source.fill([piece]), checkpoint.files()).write(out)
+    return checkpoint
+
+
+class Export:
+    """Weights of `types`, whose values `fill` puts in zeroed pieces, with `files` beside them."""
+
+    def __init__(
+        self,
+        types: Mapping[str, TensorType],
+        fill: Callable[[Piece], None],
+        files: Mapping[str, bytes],
+    ) -> None:
+        self._files = dict(files)
+        parts = exported_parts(types, self._files.pop(NAMES_FILE, b"{}"))
+        self._types = {name: part.kind for name, part in parts.items()}
+        self._boxes = _whole_boxes(types, parts, fill)
+
+    def write(self, out: str | os.PathLike[str]) -> None:
+        """Write one file if `out` ends in .safetensors, and otherwise a folder."""
+        out = Path(out).expanduser()
+        one_file = out.suffix == ".safetensors"
+        folder = out.parent if one_file else out
+        in_order = dict(_in_file_order(self._types))
+        plan = {out.name: in_order} if one_file else _plan_files(in_order)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            _write_files(folder, plan, self._boxes)
+            if not one_file:
+                _finish_folder(folder, plan, self._files)
+            sync(folder)
+        except OSError as error:
+            raise CheckpointError(
+                f"Could not export to {out}: {error.strerror}. Choose a place that can be written "
+                "to and has room."
+            ) from error
+
+    def drain(self) -> None:
+        """Make the calls of `fill` that remain, for ranks that serve values but do not write."""
+        for _ in self._boxes:
+            pass
+
+
+def _whole_boxes(
+    types: Mapping[str, TensorType], parts: Mapping[str, Part], fill: Callable[[Piece], None]
+) -> Iterator[Tensor]:
+    for name, kind in _in_file_order({name: part.kind for name, part in parts.items()}):
+        part = parts[name]
+        for box in cut(Box(part.offset, kind.shape), kind.dtype.itemsize):
+            values = torch.zeros(box.size, dtype=kind.dtype, device="cpu")
+            fill(Piece(part.source, types[part.source].shape, box.offset, values))
+            yield values
+
+
+def _in_file_order(types: Mapping[str, TensorType]) -> list[tuple[str, TensorType]]:
+    """Widest dtypes first, which aligns every tensor; then by name, the same on any layout."""
+    return sorted(types.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))
+
+
+def _plan_files(types: Mapping[str, TensorType]) -> dict[str, dict[str, TensorType]]:
+    groups: list[dict[str, TensorType]] = [{}]
+    size = 0
+    for name, kind in types.items():
+        if groups[-1] and size + kind.nbytes > FILE_BYTES:
+            groups.append({})
+            size = 0
+        groups[-1][name] = kind
+        size += kind.nbytes
+    if len(groups) == 1:
+        return {WEIGHTS_FILE: groups[0]}
+    return {
+        f"model-{number:05d}-of-{len(groups):05d}.safetensors": group
+        for number, group in enumerate(groups, 1)
+    }
+
+
+def _write_files(
+    folder: Path, plan: Mapping[str, Mapping[str, TensorType]], boxes: Iterator[Tensor]
+) -> None:
+    """Nothing gets its name until all is written, so a failure leaves an earlier export whole."""
+    asides = {name: folder / f".{name}.new" for name in plan}
+    with ExitStack() as clean_up:
+        for name, aside in asides.items():
+            with aside.open("wb") as file:
+                clean_up.callback(aside.unlink, missing_ok=True)
+                left = sum(kind.nbytes for kind in plan[name].values())
+                file.write(header_bytes(plan[name]))
+                while left:
+                    left -= file.write(raw_bytes(next(boxes)))
+            sync(aside)
+        for name, aside in asides.items():
+            aside.replace(folder / name)
+
+
+def _finish_folder(
+    folder: Path, plan: Mapping[str, Mapping[str, TensorType]], files: Mapping[str, bytes]
+) -> None:
+    beside = {name: data for name, data in files.items() if not _WEIGHT_FILES.fullmatch(name)}
+    if len(plan) > 1:
+        beside[INDEX_FILE] = _index(plan)
+    for name, data in beside.items():
+        write_atomically(folder / name, data)
+    _delete_stale_weights(folder, keep=[*plan, *beside])
+
+
+def _index(plan: Mapping[str, Mapping[str, TensorType]]) -> bytes:
+    total = sum(kind.nbytes for group in plan.values() for kind in group.values())
+    weight_map = {name: file for file, group in plan.items() for name in group}
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    return json.dumps(index, indent=2).encode()
+
+
+def _delete_stale_weights(folder: Path, keep: Iterable[str]) -> None:
+    """A loader might prefer the weights of an earlier export that was cut into other files."""
+    for name in set(os.listdir(folder)) - set(keep):
+        if _WEIGHT_FILES.fullmatch(name):
+            (folder / name).unlink()

@@ -1,0 +1,68 @@
+"""Choosing the checkpoint to read, and passing over damaged ones."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from megatrain.checkpoint.errors import CheckpointError, DamagedError, together
+from megatrain.checkpoint.folder import candidates
+from megatrain.checkpoint.reader import Checkpoint
+from megatrain.topology import Group
+
+log = logging.getLogger("megatrain")
+
+
+def first_whole(
+    world: Group, paths: Sequence[Path], load: Callable[[Checkpoint], object] = lambda _: None
+) -> Checkpoint:
+    """Open and `load` each of `paths` in turn, until one proves whole on all ranks. Collective.
+
+    `load` raises DamagedError on all ranks or on none, and must overwrite all that it touches.
+    """
+    faults: list[str] = []
+    for path in paths:
+        try:
+            checkpoint = _open(world, path)
+            load(checkpoint)
+        except DamagedError as error:
+            faults.append(str(error))
+            continue
+        for passed, fault in zip(paths, faults, strict=False):
+            log.warning("Passed over %s: %s", passed, fault)
+        return checkpoint
+    raise DamagedError(
+        "No whole checkpoint was found:\n  " + "\n  ".join(faults) + "\nRestore the damaged "
+        "files from a copy, or move those checkpoints away to start afresh."
+    )
+
+
+def find_checkpoint(path: Path) -> Checkpoint:
+    """The checkpoint that `path` means, for this process alone."""
+    return first_whole(Group(), required_candidates(path))
+
+
+def required_candidates(path: Path) -> list[Path]:
+    paths = candidates(path)
+    if not paths:
+        state = "holds no checkpoint" if path.exists() else "does not exist"
+        raise CheckpointError(
+            f"{path} {state}. Give a folder that megatrain saved to, or one of the "
+            "global_step folders in it."
+        )
+    return paths
+
+
+def _open(world: Group, path: Path) -> Checkpoint:
+    opened: list[Checkpoint] = []
+
+    def open_and_check() -> None:
+        if world.rank and not path.parent.is_dir():
+            raise CheckpointError(
+                f"Checkpoints need shared storage, but rank {world.rank} does not see "
+                f"{path.parent}. Put it on a file system that every host mounts."
+            )
+        opened.append(Checkpoint(path))
+        opened[0].check_files(list(opened[0].manifest.shards)[world.rank :: world.size])
+
+    together(world, open_and_check)
+    return opened[0]
