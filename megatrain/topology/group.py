@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatrain import heartbeat
+
 
 class Pending:
     """Communication under way, and what remains to do once it has arrived."""
@@ -19,8 +21,9 @@ class Pending:
     def wait(self) -> None:
         works, then = self._works, self._then
         self._works, self._then = (), None
-        for work in works:
-            work.wait()
+        with heartbeat.waiting:
+            for work in works:
+                work.wait()
         if then:
             then()
 
@@ -53,6 +56,12 @@ class Group:
         finally:
             self._alone = before
 
+    def close(self) -> None:
+        for handle in {self.device_handle, self.host_handle} - {None}:
+            handle.abort()
+            dist.destroy_process_group(handle)
+        self.device_handle = self.host_handle = None
+
     def handle(self, tensor: Tensor) -> Any:
         return self.host_handle if tensor.is_cpu else self.device_handle
 
@@ -68,7 +77,7 @@ class Group:
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         if not self._alone and tensor.numel():
-            dist.broadcast(tensor, self.ranks[source], self.handle(tensor))
+            Pending([dist.broadcast(tensor, self.ranks[source], self.handle(tensor), True)]).wait()
         return tensor
 
     def start_all_gather(self, whole: Tensor) -> Pending:
@@ -113,7 +122,8 @@ class Group:
         self.all_reduce(lengths)
         rows = torch.zeros(self.size, int(lengths.max()) + 1, dtype=torch.uint8)
         rows.numpy()[self.rank, : len(data)] = memoryview(data)
-        dist.all_gather(list(rows), rows[self.rank].clone(), self.host_handle)
+        own = rows[self.rank].clone()
+        Pending([dist.all_gather(list(rows), own, self.host_handle, async_op=True)]).wait()
         return [row[:length].numpy().tobytes() for row, length in zip(rows, lengths, strict=True)]
 
     def all_gather_json(self, value: Any) -> list[Any]:

@@ -1,0 +1,118 @@
+"""The ranks of a job, arranged on named axes."""
+
+import atexit
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from megatrain import heartbeat
+from megatrain.config.environment import CONFIG_VARIABLE, find_place
+from megatrain.errors import UserError
+from megatrain.topology.group import Group
+
+# Slowest first: the ranks of a tensor group, which talk the most, are neighbours.
+_AXES = ("pipe", "data", "tensor")
+
+
+class Topology:
+    """This rank's device, and its group along each axis."""
+
+    def __init__(self, sizes: dict[str, int], rank: int, device: torch.device) -> None:
+        self._mesh = np.arange(np.prod(list(sizes.values()))).reshape([sizes[a] for a in _AXES])
+        self.rank, self.world_size, self.device = rank, self._mesh.size, device
+        self.world = self._group(self._mesh.reshape(1, -1))
+        self.pipe, self.data, self.tensor = (self._along(axis, self._mesh) for axis in _AXES)
+        self._among_stages: dict[tuple[int, ...], Group] = {}
+
+    @classmethod
+    def join(
+        cls, tensor: int = 1, pipe: int = 1, data: int = 1, device: torch.device | None = None
+    ) -> "Topology":
+        """Collective. Uses the default process group, made from the environment if need be."""
+        device = device or default_device()
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        if world_size() != tensor * pipe * data:
+            raise UserError(
+                f"The layout {tensor} x {pipe} x {data} needs {tensor * pipe * data} ranks, but "
+                f"the job has {world_size()}. Start it with `megatrain launch`."
+            )
+        with heartbeat.waiting:
+            if world_size() > 1 and not dist.is_initialized():
+                _start_default_group(device)
+            rank = dist.get_rank() if dist.is_initialized() else 0
+            return cls({"pipe": pipe, "data": data, "tensor": tensor}, rank, device)
+
+    def among_stages(self, stages: Sequence[int]) -> Group:
+        """This rank's twins on `stages`. The first call for each set of stages is collective."""
+        key = tuple(stages)
+        if key not in self._among_stages:
+            self._among_stages[key] = self._along("pipe", self._mesh[list(key)])
+        return self._among_stages[key]
+
+    def close(self) -> None:
+        """Drop the connections, so that ranks which wait for this one fail instead of hanging."""
+        for group in (self.world, self.pipe, self.data, self.tensor, *self._among_stages.values()):
+            group.close()
+
+    def _along(self, axis: str, mesh: np.ndarray) -> Group:
+        rows = np.moveaxis(mesh, _AXES.index(axis), -1)
+        return self._group(rows.reshape(-1, rows.shape[-1]))
+
+    def _group(self, rows: np.ndarray) -> Group:
+        """Make a group of each row, as every rank must, and return the one with this rank."""
+        own = Group([self.rank])
+        for ranks in rows.tolist() if rows.shape[1] > 1 else ():
+            host = dist.new_group(ranks, backend="gloo")
+            device = dist.new_group(ranks, backend="nccl") if self.device.type == "cuda" else host
+            if self.rank in ranks:
+                own = Group(ranks, ranks.index(self.rank), device, host)
+        if own.size > 1 and self.device.type == "cuda":
+            # NCCL connects on first use, and that use must involve every rank of the group.
+            own.all_reduce(torch.zeros(1, device=self.device))
+        return own
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else find_place().world_size
+
+
+def default_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index, visible = find_place().local_rank, torch.cuda.device_count()
+    if visible == 1 and "SLURM_LOCALID" in os.environ:
+        index = 0  # With --gpus-per-task, each task sees only its own.
+    if index >= visible:
+        raise UserError(
+            f"This rank needs GPU {index}, but only {visible} are visible. Use fewer ranks on "
+            "this host, or set CUDA_VISIBLE_DEVICES= (empty) to train on the CPU."
+        )
+    return torch.device("cuda", index)
+
+
+def _start_default_group(device: torch.device) -> None:
+    place, store = find_place(), None
+    if CONFIG_VARIABLE in os.environ:
+        # The launcher has bound the port already, so that no other job can take it meanwhile.
+        listening = os.environ.pop("MEGATRAIN_STORE_FD", None)
+        store = dist.TCPStore(
+            os.environ["MASTER_ADDR"],
+            int(os.environ["MASTER_PORT"]),
+            place.world_size,
+            is_master=place.rank == 0,
+            timeout=timedelta(minutes=30),
+            master_listen_fd=None if listening is None else int(listening),
+        )
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size)
+    atexit.register(_stop_default_group)
+
+
+def _stop_default_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
