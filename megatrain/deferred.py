@@ -1,0 +1,324 @@
+"""Build a model without filling its weights, and draw them later, one at a time.
+
+The user's function sees ordinary CPU tensors, so views, `.data` and ties work as ever. Their
+memory is reserved but never touched: each operation that would write to it is recorded instead,
+and a parameter is made by replaying the few that it depends on.
+"""
+
+import gc
+import mmap
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from megatrain.errors import UserError
+from megatrain.rng import derive
+
+_TRUNCATED_NORMAL = nn.init._no_grad_trunc_normal_
+_OVERWRITES = {"fill_", "zero_", "copy_", "normal_", "uniform_", _TRUNCATED_NORMAL.__name__}
+# These reach a tensor's memory without going through the dispatcher.
+_RAW_ACCESS = {"tolist", "numpy", "__array__", "__dlpack__", "__deepcopy__", "__reduce_ex__"}
+_RAW_ACCESS |= {"__repr__", "__format__", "apply_", "tensor", "as_tensor", "new_tensor"}
+_UNWRITTEN = b"\xff" * 8  # A NaN in every floating type, at the start of reserved memory.
+
+
+@dataclass(eq=False)
+class _View:
+    """A tensor at one moment: its place in a block of memory, and the last write to that block."""
+
+    block: int
+    nbytes: int
+    dtype: torch.dtype
+    geometry: tuple[Any, Any, Any]
+    written_by: "_Step | None"
+
+    def within(self, blocks: dict[int, Tensor]) -> Tensor:
+        if self.block not in blocks:
+            blocks[self.block] = torch.zeros(self.nbytes, dtype=torch.uint8, device="cpu")
+        return blocks[self.block].view(self.dtype).as_strided(*self.geometry)
+
+
+@dataclass(eq=False)
+class _Step:
+    """A recorded operation. An in-place one has no `results`."""
+
+    order: int
+    function: Any
+    arguments: tuple[Any, dict[str, Any]]
+    results: list[_View]
+    needs: list["_Step"]
+    default_dtype: torch.dtype
+    seed: int | None = None
+
+    def run(self, blocks: dict[int, Tensor]) -> None:
+        args, kwargs = tree_map_only(_View, lambda view: view.within(blocks), self.arguments)
+        kwargs = tree_map_only(torch.Generator, torch.Generator.clone_state, kwargs)
+        torch.set_default_dtype(self.default_dtype)
+        torch.default_generator.manual_seed(self.seed or 0)
+        made = tree_leaves(self.function(*args, **kwargs))
+        if "empty" not in self.function.__name__:  # Zeros are the same on every rank.
+            for view, value in zip(self.results, made, strict=False):
+                view.within(blocks).copy_(value)
+
+
+def _is_random(function: Any) -> bool:
+    tags = getattr(function, "tags", ())
+    return function is _TRUNCATED_NORMAL or torch.Tag.nondeterministic_seeded in tags
+
+
+def _history(view: _View, seed: int, name: str | None = None) -> list[_Step]:
+    """The steps behind `view`, in order. A random one is keyed by the first to ask for it."""
+    found: set[_Step] = set()
+    waiting = [view.written_by] if view.written_by else []
+    while waiting:
+        if (step := waiting.pop()) not in found:
+            found.add(step)
+            waiting += step.needs
+    steps = sorted(found, key=lambda step: step.order)
+    for index, step in enumerate(step for step in steps if _is_random(step.function)):
+        if step.seed is None:
+            step.seed = derive(seed, name, index) if name else derive(seed, "unnamed", step.order)
+    return steps
+
+
+def _replay(view: _View, seed: int) -> Tensor:
+    blocks: dict[int, Tensor] = {}
+    default_dtype = torch.get_default_dtype()
+    with _disable_current_modes(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        try:
+            for step in _history(view, seed):
+                step.run(blocks)
+        finally:
+            torch.set_default_dtype(default_dtype)
+        return view.within(blocks)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _bytes_of(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self.seed, self.count = seed, 0
+        self.unfilled: WeakKeyDictionary[UntypedStorage, tuple[int, _Step | None]]
+        self.unfilled = WeakKeyDictionary()
+
+    def view(self, tensor: Tensor) -> _View | None:
+        """None for a tensor that holds its values."""
+        if tensor.layout != torch.strided or tensor.untyped_storage() not in self.unfilled:
+            return None
+        storage = tensor.untyped_storage()
+        block, step = self.unfilled[storage]
+        geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return _View(block, storage.nbytes(), tensor.dtype, geometry, step)
+
+    def fill(self, tree: Any) -> None:
+        """Give these tensors, and all that share their memory, their values for good."""
+        with _disable_current_modes():
+            for tensor in filter(self.view, _tensors(tree)):
+                memory = _bytes_of(tensor.untyped_storage())
+                memory.copy_(self._value(memory))
+                del self.unfilled[tensor.untyped_storage()]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            self.fill(args if func.__name__.startswith("resize") else ())
+            return func(*args, **kwargs)
+        written = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+        if written == ["self"] and isinstance(args[0], Tensor):
+            return self.in_place(func, *args, **kwargs)
+        if written:
+            self.fill((args, kwargs))
+        elif (shapes := self._shapes(func, args, kwargs)) is not None:
+            made = tree_map_only(Tensor, self._reserve, shapes)
+            self._record(func, args, kwargs, _tensors(made))
+            return made
+        return self._run_now(func, args, kwargs)
+
+    def in_place(self, func: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.view(args[0]):
+            return self._run_now(func, args, kwargs)
+        self._record(func, args, kwargs, [])
+        return args[0]
+
+    def _value(self, tensor: Tensor) -> Tensor:
+        view = self.view(tensor)
+        return _replay(view, self.seed) if view else tensor
+
+    def _run_now(self, func: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(Tensor, self._value, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _shapes(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """The results as meta tensors, if the operation can wait and may lead to a weight."""
+        inputs = [tensor for tensor in _tensors((args, kwargs)) if not tensor.is_meta]
+        waiting = any(map(self.view, inputs))
+        device = kwargs.get("device") or ("cpu" if inputs else "meta")
+        if (inputs and not waiting) or torch.device(device).type != "cpu":
+            return None
+        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+        changes = {"device": torch.device("meta"), "generator": None}
+        try:
+            shapes = func(*args, **{key: changes.get(key, kwargs[key]) for key in kwargs})
+        except RuntimeError:  # The result depends on values, as those of item and nonzero do.
+            return None
+        fits = all(
+            isinstance(shape, Tensor)
+            and shape.layout == torch.strided
+            and (waiting or shape.is_floating_point())
+            for shape in tree_leaves(shapes)
+        )
+        return shapes if fits else None
+
+    def _reserve(self, shape: Tensor) -> Tensor:
+        nbytes = max(shape.untyped_storage().nbytes(), len(_UNWRITTEN))
+        if nbytes < 2**18:
+            storage = UntypedStorage(nbytes, device="cpu")
+        else:  # Pages that are never touched cost nothing, which malloc does not promise.
+            pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+            storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+        _bytes_of(storage)[: len(_UNWRITTEN)] = _UNWRITTEN[0]
+        self.count += 1
+        self.unfilled[storage] = self.count, None
+        return _bytes_of(storage).view(shape.dtype).as_strided(shape.shape, shape.stride())
+
+    def _record(self, func: Any, args: Any, kwargs: Any, made: list[Tensor]) -> None:
+        arguments = tree_map_only(Tensor, lambda t: self.view(t) or t.clone(), (args, kwargs))
+        views = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, _View)]
+        if args and isinstance(args[0], Tensor) and self.view(args[0]) and _ignores(func, args[0]):
+            del views[0]
+        needs = [view.written_by for view in views if view.written_by]
+        results = [view for view in map(self.view, made) if view]
+        self.count += 1
+        step = _Step(self.count, func, arguments, results, needs, torch.get_default_dtype())
+        if (generator := kwargs.get("generator")) is not None:
+            # The user's own generator gives its own values, and moves on as it would have.
+            arguments[1]["generator"] = generator.clone_state()
+            blank_args, blank_kwargs = tree_map_only(Tensor, self._value, (args, kwargs))
+            func(*blank_args, **blank_kwargs)
+        for tensor in made or args[:1]:
+            storage = tensor.untyped_storage()
+            self.unfilled[storage] = self.unfilled[storage][0], step
+
+
+def _ignores(func: Any, first: Tensor) -> bool:
+    """Whether all that was in the memory of the first argument is of no consequence."""
+    name = func.__name__.split(".")[0]
+    if name in _OVERWRITES:
+        return first.is_contiguous() and first.nbytes == first.untyped_storage().nbytes()
+    return name.endswith("_like") or name.startswith("new_")
+
+
+class _FillBeforeRawAccess(TorchFunctionMode):
+    def __init__(self, recorder: _Recorder) -> None:
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _RAW_ACCESS:
+            self.recorder.fill(args[1:] if name == "new_tensor" else args)
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _recording(recorder: _Recorder) -> Iterator[None]:
+    def truncated_normal(*args: Any, **kwargs: Any) -> Any:
+        # One step, since it reads what it has drawn to decide whether to draw again.
+        with _disable_current_modes():
+            return recorder.in_place(_TRUNCATED_NORMAL, *args, **kwargs)
+
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    seed = derive(recorder.seed, "build")
+    try:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        with torch.random.fork_rng(devices), torch.no_grad():
+            torch.default_generator.manual_seed(seed)
+            with patch.object(nn.init, _TRUNCATED_NORMAL.__name__, truncated_normal):
+                with _FillBeforeRawAccess(recorder), recorder:
+                    yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _take_parameters(model: nn.Module, recorder: _Recorder) -> dict[str, _View | Tensor]:
+    """Put meta tensors in the parameters' place; return where each one's values come from."""
+    sources: dict[str, _View | Tensor] = {}
+    stand_ins: dict[Tensor, nn.Parameter] = {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        view = recorder.view(parameter)
+        sources[name] = view or parameter.detach()
+        if view:
+            _history(view, recorder.seed, name)
+            if bytes(parameter.untyped_storage()[: len(_UNWRITTEN)].tolist()) != _UNWRITTEN:
+                raise UserError(
+                    f"The model's function wrote to '{name}' from another thread or through a "
+                    "pointer, which cannot be recorded. Pass the built model, or use weights=."
+                )
+        if parameter not in stand_ins:
+            meta = torch.empty_like(parameter, device="meta")
+            stand_ins[parameter] = nn.Parameter(meta, parameter.requires_grad)
+            vars(stand_ins[parameter]).update(vars(parameter))
+            for hook in (parameter._backward_hooks or {}).values():
+                stand_ins[parameter].register_hook(hook)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, stand_ins[parameter])
+    for path, module in model.named_modules(prefix="model"):
+        for attribute, value in vars(module).items():
+            if any(tensor in stand_ins for tensor in _tensors(value)):
+                raise UserError(
+                    f"'{path}.{attribute}' holds a parameter in a plain container, where it would "
+                    "not be trained. Use nn.ParameterList or nn.ParameterDict."
+                )
+    return sources
+
+
+def build(
+    function: Callable[[], nn.Module], seed: int
+) -> tuple[nn.Module, Callable[[str], Tensor]]:
+    """The model with meta parameters, and a function that makes one of them, whole, on the CPU.
+
+    Buffers and other tensors are real. Random draws are keyed by `seed` and the name of the first
+    parameter that depends on them, so a copy of a layer stays equal to its original.
+    """
+    recorder = _Recorder(seed)
+    with _recording(recorder):
+        model = function()
+    if not isinstance(model, nn.Module):
+        kind = type(model).__name__
+        raise UserError(f"The model's function returned {kind}; it must return an nn.Module.")
+    sources = _take_parameters(model, recorder)
+    gc.collect()  # Whatever memory is still in use after this is not a parameter's alone.
+    recorder.fill([_bytes_of(storage) for storage in recorder.unfilled])
+
+    def draw(name: str) -> Tensor:
+        source = sources[name]
+        if isinstance(source, _View):
+            return _replay(source, seed).contiguous()
+        if source.is_meta:
+            raise UserError(
+                f"The model's function left '{name}' on the meta device, with no values. "
+                "Build it on the CPU, which takes no memory here, or name its file in weights=."
+            )
+        return source.to("cpu", copy=True)
+
+    return model, draw
