@@ -137,6 +137,11 @@ class Config(Section):
     def _sections_agree(self: C) -> C:
         if self.workload is not None and self.runner.script is not None:
             raise ValueError("workload and runner.script both say what to run. Keep one of them.")
+        if self.training.precision == "float64" and self.optimizer.backend in ("deepspeed", "apex"):
+            raise ValueError(
+                f"optimizer.backend {self.optimizer.backend} has no float64 kernels. "
+                "Set it to auto, or change training.precision."
+            )
         self._check_workload()
         return self
 

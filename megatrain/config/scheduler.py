@@ -34,6 +34,9 @@ class SchedulerConfig(Section):
     learning_rate_warmup_steps: NonNegativeInt = 0
     """Updates over which the rate rises to the peak."""
 
+    learning_rate_warmup_fraction: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The warm-up's length as a share of the run, rounded down, in place of a number of updates."""
+
     learning_rate_warmup_start: NonNegativeFloat = 0.0
     """The rate that the warm-up starts from."""
 
@@ -45,6 +48,11 @@ class SchedulerConfig(Section):
 
     @model_validator(mode="after")
     def _curve_is_possible(self) -> "SchedulerConfig":
+        if self.learning_rate_warmup_fraction is not None and self.learning_rate_warmup_steps:
+            raise ValueError(
+                "learning_rate_warmup_steps and learning_rate_warmup_fraction both give the "
+                "warm-up's length. Set the first to 0 or the second to null."
+            )
         style = self.learning_rate_decay_style
         if style == "step" and not self.learning_rate_milestones:
             raise ValueError(

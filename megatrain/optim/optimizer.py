@@ -1,0 +1,262 @@
+"""The optimizer of one rank: it updates the segments that the rank holds, a bucket at a time."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatrain.config import Config
+from megatrain.config.optimizer import GroupConfig
+from megatrain.errors import UserError
+from megatrain.optim.backends import choose_backend
+from megatrain.optim.groups import Settings, check_groups, settings_for
+from megatrain.optim.parts import Part
+from megatrain.optim.rates import rate_at
+from megatrain.optim.rules import RULES, Rule
+from megatrain.optim.rules.custom import Custom, Factory
+from megatrain.optim.scaler import LossScaler
+from megatrain.optim.storage import storage_for
+from megatrain.optim.wholes import Wholes, owns, squared_norms
+from megatrain.topology import BucketShard, ParameterRecord, Piece, Segment, Topology
+
+
+class Update(NamedTuple):
+    """`grad_norm` is unscaled and unclipped. A skipped update has the rate it would have had."""
+
+    skipped: bool
+    grad_norm: float
+    learning_rate: float
+
+
+@dataclass
+class _Slot:
+    """What is kept for one shard. The state is views of `stored`, and is made when first needed."""
+
+    master: Tensor | None
+    settings: dict[Segment, Settings]
+    stored: list[Tensor]
+    state: dict[Segment, dict[str, Tensor]] = field(default_factory=dict)
+
+
+class Optimizer:
+    """`custom` makes a script's own optimizer; `schedule` gives the rate of update t, from 1."""
+
+    def __init__(
+        self,
+        config: Config,
+        topology: Topology,
+        *,
+        custom: Factory | None = None,
+        schedule: Callable[[int], float] | None = None,
+    ) -> None:
+        self.total_steps: int | None = config.trainer.train_iterations
+        self._config, self._topology, self._schedule = config, topology, schedule
+        self._sharded = config.optimizer.zero_stage > 0 and topology.data.size > 1
+        self._scaler = LossScaler.for_run(config.optimizer.loss_scaler, config.training.precision)
+        self._storage = storage_for(config.optimizer.offload, topology.device)
+        peak = config.learning_rate_scheduler.learning_rate
+        self._custom = Custom(custom, self._storage.device, peak) if custom else None
+        backend, wholes = choose_backend(config, topology.device), Wholes(topology, self._sharded)
+        self.backend = backend.name
+        self._rules = {
+            name: rule(config.optimizer, wholes, backend) for name, rule in RULES.items()
+        }
+        self._slots: dict[BucketShard, _Slot] = {}
+        self._updates = 0
+        self._steps: Counter[str] = Counter()
+
+    def check(self, records: Iterable[ParameterRecord]) -> None:
+        """Check the groups against all the model's parameters."""
+        check_groups(self._config.optimizer.groups, list(records))
+
+    def add(self, shard: BucketShard, master: Tensor | None) -> None:
+        """Train `shard`. For 16-bit weights, `master` is their flat float32 starting values."""
+        stored = [] if master is None else [self._storage.adopt(master)]
+        settings = {part: settings_for(part.record, self._config) for part in shard.segments}
+        self._slots[shard] = _Slot(stored[0] if stored else None, settings, stored)
+
+    def remove(self, shard: BucketShard) -> None:
+        del self._slots[shard]
+
+    def master(self, shard: BucketShard) -> Tensor:
+        """The flat weights in full precision. After writing to them, call `refresh`."""
+        master = self._slots[shard].master
+        return shard.weights if master is None else master
+
+    def refresh(self, shard: BucketShard) -> None:
+        self._storage.upload(self.master(shard), shard)
+        self._storage.release(self._slots[shard].stored)
+
+    @property
+    def scales_loss(self) -> bool:
+        return self._scaler is not None
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scaler.scale if self._scaler else 1.0
+
+    @property
+    def learning_rate(self) -> float:
+        """The next update's rate, for parameters whose group has none of its own."""
+        t = self._updates + 1
+        if self._schedule is None:
+            return rate_at(self._config.learning_rate_scheduler, t, self.total_steps)
+        rate = self._schedule(t)
+        if not isinstance(rate, Real | Tensor) or not 0 <= float(rate) < math.inf:
+            raise UserError(
+                f"schedule({t}) gave {rate!r}. It must give a learning rate, 0 or more."
+            )
+        return float(rate)
+
+    def squared_norm(self) -> Tensor:
+        """This rank's share of the squared gradient norm: the sum over all ranks is the whole."""
+        counted = [
+            segment.of(shard.gradients)
+            for shard in self._slots
+            for segment in shard.segments
+            if shard.gradients is not None and segment.length and self._owns(segment)
+        ]
+        if not counted:
+            return torch.zeros((), dtype=torch.float64, device=self._topology.device)
+        return squared_norms(counted).sum()
+
+    @torch.no_grad()
+    def step(
+        self, norm: float, used: Container[ParameterRecord], updated: Callable[[BucketShard], None]
+    ) -> Update:
+        """Update the `used` parameters, and call `updated` as each shard's weights are ready.
+
+        `norm` is that of the whole model's still-scaled gradients, which this overwrites.
+        """
+        rate, scale = self.learning_rate, self.loss_scale
+        rates = {group: self._rate(group, rate) for group in (None, *self._config.optimizer.groups)}
+        if not math.isfinite(norm):
+            if self._scaler is None:
+                raise FloatingPointError(f"the gradient norm is {norm}")
+            self._scaler.overflowed()
+            return Update(True, norm, rate)
+        norm, limit = norm / scale, self._config.optimizer.gradient_clipping
+        factor = (limit / norm if 0 < limit < norm else 1.0) / scale
+        for shard, weights, gradients in self._in_turn():
+            for rule, parts in self._parts(shard, weights, gradients, used, rates).items():
+                rule.update(parts, factor)
+            self._storage.upload(weights, shard)
+            updated(shard)
+        self._updates += 1
+        if self._scaler:
+            self._scaler.passed()
+        return Update(False, norm, rate)
+
+    def pieces(self, unique: bool) -> Iterator[Piece]:
+        """Live views of the state. With `unique`, each element is on exactly one rank."""
+        for shard, slot in self._slots.items():
+            for segment, state in self._state(shard).items():
+                if self._owns(segment) or not unique:
+                    record = segment.record
+                    for kind, flat in state.items():
+                        yield from record.pieces(flat, segment.start, f"{kind}/{record.name}")
+            self._storage.release(slot.stored)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that `pieces` leaves out, as JSON values, the same on all ranks. Collective."""
+        topology = self._topology
+        steps, scalars = dict(self._steps), self._custom.scalars if self._custom else {}
+        if self._custom:
+            for group in (topology.data, topology.tensor, topology.pipe):
+                scalars = _merged(group.all_gather_json(scalars))
+        return {
+            "updates": self._updates,
+            "loss_scaler": self._scaler.state_dict() if self._scaler else None,
+            "steps": _merged(topology.pipe.all_gather_json(steps)),
+            "scalars": scalars,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        held = {segment.record.name for shard in self._slots for segment in shard.segments}
+        self._updates = state["updates"]
+        self._steps = Counter({name: n for name, n in state["steps"].items() if name in held})
+        if self._custom:
+            self._custom.scalars = {k: v for k, v in state["scalars"].items() if k in held}
+        if self._scaler and state["loss_scaler"]:
+            self._scaler.load_state_dict(state["loss_scaler"])
+
+    def _owns(self, segment: Segment) -> bool:
+        return owns(segment.record, self._topology, self._sharded)
+
+    def _rate(self, group: GroupConfig | None, rate: float) -> float:
+        """The group's rate for the next update, given the run's."""
+        if group and group.learning_rate_scheduler:
+            return rate_at(group.learning_rate_scheduler, self._updates + 1, self.total_steps)
+        if group is None or group.learning_rate is None:
+            return rate
+        curve = self._config.learning_rate_scheduler
+        if curve.learning_rate:
+            return rate * (group.learning_rate / curve.learning_rate)
+        own = curve.model_copy(update={"learning_rate": group.learning_rate})
+        return rate_at(own, self._updates + 1, self.total_steps)
+
+    def _rule(self, settings: Settings) -> Rule | Custom:
+        named = settings.group and settings.group.method
+        return self._custom if self._custom and not named else self._rules[settings.method]
+
+    def _state(self, shard: BucketShard) -> dict[Segment, dict[str, Tensor]]:
+        slot = self._slots[shard]
+        if not slot.state:
+            kinds: dict[tuple[str, torch.dtype], list[Segment]] = defaultdict(list)
+            for segment, settings in slot.settings.items():
+                for kind in self._rule(settings).state(self.master(shard).dtype).items():
+                    kinds[kind].append(segment)
+            state: dict[Segment, dict[str, Tensor]] = {segment: {} for segment in slot.settings}
+            for (name, dtype), segments in kinds.items():
+                lengths = [segment.length for segment in segments]
+                slot.stored.append(self._storage.zeros(sum(lengths), dtype))
+                for segment, view in zip(segments, slot.stored[-1].split(lengths), strict=True):
+                    state[segment][name] = view
+            slot.state = state
+        return slot.state
+
+    def _in_turn(self) -> Iterator[tuple[BucketShard, Tensor, Tensor]]:
+        """Each shard with its master weights and gradients, brought to where the state is."""
+        slots = list(self._slots.items())
+        needed = []
+        for shard, slot in slots:
+            assert shard.gradients is not None, "an update needs a backward pass before it"
+            self._state(shard)  # If there is no room for it, no weight has moved yet.
+            needed.append([shard.gradients, shard.weights][: 2 if slot.master is None else 1])
+        for index, tensors in enumerate(self._storage.download(needed)):
+            shard, slot = slots[index]
+            for _, following in slots[index + 1 : index + 2]:
+                self._storage.prefetch(following.stored)
+            yield shard, tensors[1] if slot.master is None else slot.master, tensors[0]
+            self._storage.release(slot.stored)
+
+    def _parts(
+        self,
+        shard: BucketShard,
+        weights: Tensor,
+        gradients: Tensor,
+        used: Container[ParameterRecord],
+        rates: dict[GroupConfig | None, float],
+    ) -> dict[Rule | Custom, list[Part]]:
+        """The used segments by their rules, each with its step count advanced."""
+        parts: dict[Rule | Custom, list[Part]] = defaultdict(list)
+        for segment, state in self._state(shard).items():
+            if segment.record in used:
+                self._steps[segment.record.name] += 1
+                settings, step = (
+                    self._slots[shard].settings[segment],
+                    self._steps[segment.record.name],
+                )
+                views = segment.of(weights), segment.of(gradients)
+                part = Part(segment, settings, rates[settings.group], step, *views, state)
+                parts[self._rule(settings)].append(part)
+        return parts
+
+
+def _merged(dicts: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    return dict(sorted({key: value for one in dicts for key, value in one.items()}.items()))

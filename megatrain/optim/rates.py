@@ -1,0 +1,56 @@
+"""The learning rate of each update."""
+
+import math
+from fractions import Fraction
+
+from megatrain.config.scheduler import SchedulerConfig
+from megatrain.errors import UserError
+
+
+def rate_at(curve: SchedulerConfig, t: int, total_steps: int | None) -> float:
+    """The rate of update `t`, counted from 1, in a run of `total_steps`."""
+    style, minimum = curve.learning_rate_decay_style, curve.learning_rate_minimum
+    warmup = curve.learning_rate_warmup_steps
+    if share := curve.learning_rate_warmup_fraction:
+        # As floats, 0.29 * 100 is below 29.
+        warmup = int(Fraction(str(share)) * _length(total_steps, curve.learning_rate_decay_iters))
+    undecayed = _warming(curve, t - curve.learning_rate_warmup_delay_steps, warmup)
+    if style == "constant":
+        return undecayed
+    if style == "step":
+        drops = sum(milestone < t for milestone in curve.learning_rate_milestones)
+        return max(undecayed * curve.learning_rate_decay_factor**drops, minimum if drops else 0.0)
+    end = _length(curve.learning_rate_decay_iters, total_steps)
+    start = curve.learning_rate_decay_start
+    if start is None:
+        stable = end * 9 // 10 if style == "wsd" else 0
+        start = max(curve.learning_rate_warmup_delay_steps + warmup, stable)
+    if t <= start:
+        return undecayed
+    if t > end:
+        return minimum
+    done = (t - start) / (end - start)
+    left = (1 + math.cos(math.pi * done)) / 2 if style == "cosine" else 1 - done
+    return minimum + (curve.learning_rate - minimum) * left
+
+
+def _warming(curve: SchedulerConfig, into: int, length: int) -> float:
+    start = curve.learning_rate_warmup_start
+    if into <= 0:
+        return start
+    if into >= length:
+        return curve.learning_rate
+    logarithmic = curve.learning_rate_warmup_style == "log"
+    risen = math.log(into + 1, length) if logarithmic else into / length
+    return start + (curve.learning_rate - start) * risen
+
+
+def _length(preferred: int | None, otherwise: int | None) -> int:
+    length = otherwise if preferred is None else preferred
+    if length is None:
+        raise UserError(
+            "the learning rate's curve depends on the run's length, which is not known. Set "
+            "trainer.train_iterations or learning_rate_scheduler.learning_rate_decay_iters; or, "
+            "for no decay, set learning_rate_scheduler.learning_rate_decay_style to constant."
+        )
+    return length

@@ -1,0 +1,19 @@
+"""Adam, with decoupled or L2 weight decay."""
+
+from collections.abc import Sequence
+
+import torch
+
+from megatrain.optim.parts import Part, alike, widened
+from megatrain.optim.rules.base import Rule
+
+
+class AdamW(Rule):
+    def state(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
+        first = torch.bfloat16 if self.config.half_first_moment else dtype
+        return {"exp_avg": first, "exp_avg_sq": dtype}
+
+    def update(self, parts: Sequence[Part], factor: float) -> None:
+        for wide in widened(parts, "exp_avg"):
+            for rate, decay, step, batch in alike(wide):
+                self.backend.adam(batch, rate, decay, step, factor)

@@ -1,0 +1,30 @@
+"""SGD as in `torch.optim.SGD`: the decay joins the gradient before the momentum."""
+
+from collections.abc import Sequence
+
+import torch
+
+from megatrain.optim.parts import Part, alike, columns, fused_divisor
+from megatrain.optim.rules.base import Rule
+
+
+class Sgd(Rule):
+    def state(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
+        return {"momentum_buffer": dtype} if self.config.momentum else {}
+
+    def update(self, parts: Sequence[Part], factor: float) -> None:
+        for rate, decay, _, batch in alike(parts):
+            weights, gradients = columns(batch)
+            torch._fused_sgd_(
+                weights,
+                gradients,
+                [buffer for part in batch for buffer in part.state.values()],
+                weight_decay=decay,
+                momentum=self.config.momentum,
+                lr=rate,
+                dampening=0.0,
+                nesterov=self.config.nesterov,
+                maximize=False,
+                is_first_step=False,
+                grad_scale=fused_divisor(batch, factor),
+            )

@@ -1,0 +1,64 @@
+"""Norms and values of whole parameters, of which each rank may hold only a part."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megatrain.topology import ParameterRecord, Segment, Topology
+
+_DOT_LENGTH = 1 << 16  # A float32 dot product drifts as it gets longer.
+
+
+def owns(record: ParameterRecord, topology: Topology, sharded: bool) -> bool:
+    """Is this, of the ranks that hold the same segment of `record`, the one to count or write it?
+
+    `sharded` says that the segments are cut over the replicas.
+    """
+    return (
+        (sharded or topology.data.rank == 0)
+        and (record.split is not None or topology.tensor.rank == 0)
+        and topology.pipe.rank == record.stages[0]
+    )
+
+
+def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
+    """Each flat tensor's sum of squares in float64, with no copy and no wait for the device."""
+    if not tensors[0].is_cpu:
+        return torch.stack(torch._foreach_norm(list(tensors), 2, torch.float64)).square()
+    sums = [sum(float(run @ run) for run in flat.split(_DOT_LENGTH)) for flat in tensors]
+    return torch.tensor(sums, dtype=torch.float64)
+
+
+@dataclass(frozen=True)
+class Wholes:
+    """Collectives over the ranks of a stage. All call them alike, even with empty segments."""
+
+    topology: Topology
+    sharded: bool
+
+    def norms(self, records: Sequence[ParameterRecord], *kinds: Sequence[Tensor]) -> Tensor:
+        """A row of norms for each kind of tensor, given this rank's segment for each record."""
+        squares = torch.stack([squared_norms(segments) for segments in kinds])
+        if self.sharded:
+            self.topology.data.all_reduce(squares)
+        if any(record.split for record in records):
+            if self.topology.tensor.rank:
+                for index, record in enumerate(records):
+                    if record.split is None:
+                        squares[:, index].zero_()
+            self.topology.tensor.all_reduce(squares)
+        return squares.sqrt_()
+
+    def gather(self, segment: Segment, flat: Tensor) -> Tensor:
+        """A new whole tensor, from each rank's segment of it."""
+        record = segment.record
+        whole = flat.new_zeros(record.shape)
+        for piece in record.pieces(flat, segment.start):
+            whole[piece.box] = piece.tensor
+        if self.sharded:
+            self.topology.data.all_reduce(whole)
+        if record.split:
+            self.topology.tensor.all_reduce(whole)
+        return whole
