@@ -1,6 +1,6 @@
 """Checkpoints that have no layout, and plain safetensors weights.
 
-Everything here works on `Piece`s, boxes of whole tensors, and knows nothing of how a model is split.
+Everything here works on `Piece`s, boxes of whole tensors, and knows nothing of models or layouts.
 """
 
 from megatrain.checkpoint.errors import CheckpointError

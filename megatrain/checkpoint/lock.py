@@ -15,7 +15,7 @@ log = logging.getLogger("megatrain")
 
 
 class FolderLock:
-    """A POSIX lock: it ends with its process however that dies, and no loader worker inherits it."""
+    """A POSIX lock: it ends with its process, however that dies, and no child inherits it."""
 
     def __init__(self, root: Path) -> None:
         self._file = (root / LOCK_FILE).open("a+b", buffering=0)

@@ -1,9 +1,9 @@
 """Fills pieces of tensors from whichever stored boxes overlap them."""
 
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -39,16 +39,12 @@ class Source:
         return {name: kind.shape for name, kind in self.types.items()}
 
     def fill(self, pieces: Iterable[Piece]) -> None:
-        """Overwrite each piece in place, casting to its dtype."""
-        by_name = defaultdict(list)
-        for piece in pieces:
-            self._check(piece)
-            by_name[piece.name].append(piece)
-        scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
-        for name, targets in by_name.items():
-            filled = sum(
-                self._fill_from(stored, name, targets, scratch) for stored in self._boxes[name]
-            )
+        """Overwrite each piece in place, casting to its dtype. Neighbours share their reads."""
+        for name, run in groupby(pieces, lambda piece: piece.name):
+            targets = list(run)
+            for target in targets:
+                self._check(target)
+            filled = sum(self._fill_from(stored, name, targets) for stored in self._boxes[name])
             if filled != sum(target.tensor.numel() for target in targets):
                 raise DamagedError(f"{self.path} does not hold each element of {name} once.")
 
@@ -72,18 +68,15 @@ class Source:
                 "here: it is of another model."
             )
 
-    def _fill_from(
-        self, stored: StoredBox, name: str, targets: list[Piece], scratch: Tensor
-    ) -> int:
+    def _fill_from(self, stored: StoredBox, name: str, targets: list[Piece]) -> int:
         wanted = [shared for target in targets if (shared := stored.box.overlap(box_of(target)))]
         if not wanted:
             return 0
         kind = self.types[name]
         if stored.crc32 is None and kind.shape:
             stored = _only_rows(stored, wanted, kind.dtype.itemsize)
-        scratch.resize_(stored.box.numel * kind.dtype.itemsize)
-        _read(stored, name, raw_bytes(scratch))
-        values = scratch.view(kind.dtype).view(stored.box.size)
+        values = torch.empty(stored.box.size, dtype=kind.dtype, device="cpu")
+        _read(stored, name, raw_bytes(values))
         piece = Piece(name, kind.shape, stored.box.offset, values)
         return sum(copy_overlap(piece, target) for target in targets)
 
