@@ -18,7 +18,6 @@ from megatrain.topology import Group
 
 VISIBLE_WITHIN_SECONDS = 5.0
 _GRACE_SECONDS = 5.0
-_KEEP_ALL = Retention()
 
 
 class Progress(enum.IntEnum):
@@ -55,7 +54,7 @@ class Saver:
             self._unlock()
 
     def start(
-        self, root: Path, snapshot: Snapshot, *, stage: bool, retention: Retention = _KEEP_ALL
+        self, root: Path, snapshot: Snapshot, *, stage: bool, retention: Retention | None = None
     ) -> Path:
         """Begin a save, and return as soon as the snapshot's pieces may change again.
 
@@ -69,6 +68,7 @@ class Saver:
             raise
         if stage:
             snapshot = replace(snapshot, pieces=self._staging.copy(snapshot.pieces))
+        retention = retention or Retention()
         self._writing = Writing(partial, snapshot, retention, self._world.rank, self._world.size)
         if not stage:
             self._writing.write_now()

@@ -1,0 +1,46 @@
+"""A picture of the loss and the evaluation curves."""
+
+import importlib.util
+from collections import defaultdict
+from pathlib import Path
+
+from megatrain.trainer.metrics_file import METRICS_FILE, read_records
+
+CURVES_FILE = "curves.png"
+_MOST_PANELS = 6
+
+
+def draw_curves(log_dir: Path) -> None:
+    """One panel for the loss and one for each evaluation metric, if matplotlib is installed."""
+    if importlib.util.find_spec("matplotlib") is None:
+        return
+    curves = _read_curves(log_dir / METRICS_FILE)
+    if "loss" not in curves:
+        return
+    from matplotlib.figure import Figure  # not pyplot, which would choose a window system
+    from matplotlib.ticker import MaxNLocator
+
+    evaluated = [name.removeprefix("eval_") for name in curves if name.startswith("eval_")]
+    names = list(dict.fromkeys(["loss", *evaluated]))[:_MOST_PANELS]
+    figure = Figure(figsize=(5 * len(names), 3.6), layout="constrained")
+    for panel, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
+        if name in curves:
+            panel.plot(*curves[name], color="C0", linewidth=1, label="training")
+        if f"eval_{name}" in curves:
+            panel.plot(*curves[f"eval_{name}"], color="C1", marker="o", label="evaluation")
+        panel.set_title(name, parse_math=False)
+        panel.set_xlabel("step")
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True))
+        panel.grid(alpha=0.3)
+        panel.legend(loc="upper right" if name == "loss" else "lower right")
+    figure.savefig(log_dir / CURVES_FILE, dpi=100)
+
+
+def _read_curves(path: Path) -> dict[str, tuple[list[int], list[float]]]:
+    curves: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
+    for record in read_records(path):
+        for name, value in record.items():
+            if isinstance(value, int | float):
+                curves[name][0].append(record["step"])
+                curves[name][1].append(value)
+    return curves

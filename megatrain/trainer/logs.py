@@ -1,0 +1,62 @@
+"""Where the messages of the `megatrain` logger go: the console, and a file for each rank."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from tqdm import tqdm
+
+from megatrain.config.logger import LoggerConfig
+from megatrain.errors import UserError
+
+log = logging.getLogger("megatrain")
+
+
+class _Console(logging.Handler):
+    """Writes above the progress bar. Ranks say much the same, so others show only errors."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__(logging.ERROR if rank else logging.NOTSET)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        try:
+            tqdm.write(prefix + self.format(record), file=sys.stderr)
+        except OSError:  # the terminal has gone, which is no reason to lose the run
+            self.handleError(record)
+
+
+def log_to_console(config: LoggerConfig, rank: int) -> None:
+    """Show messages from now on, unless the program has set up logging in its own way."""
+    log.setLevel(config.log_level.upper())
+    log.handlers = [handler for handler in log.handlers if not isinstance(handler, _Console)]
+    if not log.hasHandlers():
+        log.addHandler(_Console(rank))
+
+
+@contextmanager
+def log_to_file(config: LoggerConfig, rank: int) -> Iterator[None]:
+    if config.log_dir is None:
+        yield
+        return
+    try:
+        config.log_dir.mkdir(parents=True, exist_ok=True)
+        handler = logging.FileHandler(config.log_dir / f"rank{rank}.log", encoding="utf-8")
+    except OSError as error:
+        raise UserError(
+            f"logger.log_dir: cannot write in {config.log_dir}: {error.strerror}. "
+            "Choose a folder that can be written to."
+        ) from error
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    log.addHandler(handler)
+    try:
+        yield
+    except Exception as error:  # for the file alone: whoever catches it will print it
+        failure = (type(error), error, error.__traceback__)
+        handler.handle(log.makeRecord(log.name, logging.ERROR, "", 0, "Failed", (), failure))
+        raise
+    finally:
+        log.removeHandler(handler)
+        with suppress(OSError):  # a full disk
+            handler.close()

@@ -1,0 +1,253 @@
+"""The Trainer."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple, NoReturn
+
+from megatrain.checkpoint import Progress
+from megatrain.checkpoint.errors import on_rank_0, together
+from megatrain.data import MicroBatches
+from megatrain.engine import Engine, Loader
+from megatrain.errors import UserError
+from megatrain.trainer.callback import check_callback
+from megatrain.trainer.dashboards import check_dashboards
+from megatrain.trainer.logs import log_to_console, log_to_file
+from megatrain.trainer.meter import Meter, PerMicroBatch
+from megatrain.trainer.metrics_file import Record
+from megatrain.trainer.reports import Reports
+from megatrain.trainer.resume import refuse_used_folder, resume
+from megatrain.trainer.run_state import STATE_NAME, RunState, new_run_id
+from megatrain.trainer.saving import Saving
+from megatrain.trainer.stopping import STOPPED_STATUS, Stopping, describe, shield_worker
+
+log = logging.getLogger("megatrain")
+
+
+class Trainer:
+    """The loop around an engine: evaluation, checkpoints, logs and signals.
+
+    `train` is a dataset, or what `engine.loader` returned; `validation` is a dataset.
+    `metrics(engine)` runs on all ranks at each evaluation and returns named numbers.
+    `tokens(micro_batch)` and `flops(micro_batch)` say how much work a training micro-batch is.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        train: Any,
+        validation: Any = None,
+        callbacks: Iterable[object] = (),
+        *,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        validation_collate_fn: Callable[[list[Any]], Any] | None = None,
+        metrics: Callable[[Engine], Mapping[str, float]] | None = None,
+        tokens: PerMicroBatch | None = None,
+        flops: PerMicroBatch | None = None,
+    ) -> None:
+        self.engine = engine
+        self._config = engine.config.trainer
+        self._callbacks = tuple(callbacks)
+        for callback in self._callbacks:
+            check_callback(callback)
+        if not isinstance(train, Loader):
+            train = engine.loader(train, collate_fn=collate_fn, worker_init_fn=shield_worker)
+        self._train = train
+        self._validation, self._metrics = validation, metrics
+        self._validation_collate_fn = (
+            validation_collate_fn or collate_fn or train.options.get("collate_fn")
+        )
+        self._meter = Meter(engine.topology, engine.config.training.precision, tokens, flops)
+        self._evaluates = validation is not None or metrics is not None
+        self._only_evaluates = self._config.train_iterations == 0
+        self._save_dir = None if self._only_evaluates else self._config.save_dir
+        self._state = RunState()
+
+    def run(self) -> Record:
+        """Train to the end, and return the last step's record.
+
+        When asked to stop early, it saves and raises `SystemExit(75)`.
+        """
+        world = self.engine.topology.world
+        self._stopping = Stopping(self._config.max_seconds, speaks=world.rank == 0)
+        self._reports = Reports(self.engine.config.logger)
+        with self._stopping.catching_signals(), self._folders(), self._reports:
+            unlogged = self._resume()
+            first, total = self.engine.global_step, self._train.total_steps
+            if not (unlogged or self._only_evaluates) and total is not None and first >= total:
+                return self._already_finished()
+            self._open_displays(0 if self._only_evaluates else total)
+            self._call("on_start")
+            if unlogged or self._only_evaluates:
+                self._evaluate_and_log()
+            request = 0 if self._only_evaluates else self._take_steps(total)
+            on_rank_0(world, self._reports.finish)
+            if request:
+                self._stop(request)
+            if not (unlogged or self._only_evaluates) and self.engine.global_step == first:
+                return self._already_finished()
+        self._call("on_end")
+        return self._state.record
+
+    @contextmanager
+    def _folders(self) -> Iterator[None]:
+        """Nothing is written until it is sure that this job may use its folders."""
+        logger, world = self.engine.config.logger, self.engine.topology.world
+        log_to_console(logger, world.rank)
+        on_rank_0(world, self._check)
+        refuse_used_folder(self.engine)
+        with ExitStack() as stack:
+            if self._save_dir:
+                stack.enter_context(self.engine.checkpoints.saver.claim(self._save_dir))
+            together(world, lambda: stack.enter_context(log_to_file(logger, world.rank)))
+            yield
+
+    def _resume(self) -> bool:
+        """Returns whether the step that was loaded has yet to be evaluated and logged."""
+        engine, state = self.engine, self._state
+        engine.checkpoints.registered[STATE_NAME] = state
+        own = resume(engine)
+        if not own:  # a run that branches off another is a run of its own
+            state.run_id = new_run_id()
+        step = engine.global_step
+        self._meter.tokens_seen = state.record.get("tokens_seen", 0)
+        self._saving = Saving(engine, self._save_dir, step if own else None)
+        after = None if self._only_evaluates else step
+        logged = on_rank_0(engine.topology.world, lambda: self._reports.open_file(after))
+        if self._only_evaluates or not own or state.record.get("step") != step:
+            state.record, state.evaluation_due = {"step": step}, self._only_evaluates
+            return False
+        unlogged = state.is_ahead_of(logged)
+        if not unlogged and logged.get("step") == step:
+            state.record = logged
+        return unlogged
+
+    def _check(self) -> None:
+        check_dashboards(self.engine.config.logger)
+        if not self._evaluates and (self._config.best_metric or self._only_evaluates):
+            key = "best_metric" if self._config.best_metric else "train_iterations: 0"
+            raise UserError(f"trainer.{key} needs something to evaluate. Give validation data.")
+        saves = ("save_interval", "save_interval_epochs", "save_interval_minutes", "best_metric")
+        idle = [key for key in saves if getattr(self._config, key) and not self._config.save_dir]
+        if idle:
+            log.warning("trainer.%s has no effect without trainer.save_dir.", idle[0])
+
+    def _open_displays(self, total: int | None) -> None:
+        engine = self.engine
+        run = (engine.global_step, total, self._state.run_id, engine.config.to_dict())
+        on_rank_0(engine.topology.world, lambda: self._reports.open_displays(*run))
+
+    def _take_steps(self, total: int | None) -> int:
+        """Returns the request that stopped the run early, or 0."""
+        engine, config = self.engine, self._config
+        first, epoch = engine.global_step, engine.data_position.epoch
+        self._meter.start()
+        for batch in self._train:
+            request, overdue = self._step(batch)
+            step, last = engine.global_step, engine.global_step == total
+            now = _Moment(step, epoch, engine.data_position.epoch)
+            epoch = now.epoch
+            due = last or now.ends(config.eval_interval, config.eval_interval_epochs)
+            self._state.evaluation_due = due and self._evaluates
+            if last or request:
+                self._saving.save_now()
+            elif overdue or now.ends(config.save_interval, config.save_interval_epochs):
+                self._saving.start()
+            self._evaluate_and_log()
+            if last or request:
+                return 0 if last else request
+        if engine.global_step > first:
+            self._end_of_stream()
+        return 0
+
+    def _step(self, batch: MicroBatches) -> tuple[int, bool]:
+        """Returns what the ranks agree on: any request to stop, and whether a save is overdue."""
+        result = self.engine.train_step(batch)
+        flags = (self._stopping.request, self._saving.overdue, self._saving.progress)
+        figures, (request, overdue, progress) = self._meter.measure(batch, flags)
+        if progress != Progress.WRITING:
+            self._saving.collect()
+        record = {
+            "step": self.engine.global_step,
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "learning_rate": result.learning_rate,
+            "skipped": result.skipped,
+            **figures,
+        }
+        record |= {name: value for name, value in result.metrics.items() if name not in record}
+        self._call("on_step", record)
+        self._state.record = {name: _plain(value) for name, value in record.items()}
+        return request, bool(overdue)
+
+    def _end_of_stream(self) -> None:
+        """The last step of a stream is known as such only when no other follows."""
+        evaluated, self._state.evaluation_due = self._state.evaluation_due, self._evaluates
+        self._saving.save_now()
+        if self._evaluates and not evaluated:
+            self._evaluate_and_log()
+
+    def _evaluate_and_log(self) -> None:
+        if self._state.evaluation_due:
+            metrics = self._evaluate()
+            figures = ", ".join(f"{name} {value:.6g}" for name, value in metrics.items())
+            log.info("Evaluation at step %d: %s", self.engine.global_step, figures)
+            self._saving.note_evaluation(metrics)
+            self._state.record |= {f"eval_{name}": value for name, value in metrics.items()}
+        self._reports.write(self._state.record)
+
+    def _evaluate(self) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        if self._validation is not None:
+            result = self.engine.evaluate(
+                self._validation,
+                max_batches=self._config.eval_iterations,
+                collate_fn=self._validation_collate_fn,
+                worker_init_fn=shield_worker,
+            )
+            metrics = {"loss": result.loss, **result.metrics}
+        if self._metrics is not None:
+            metrics |= self._metrics(self.engine)
+        self._call("on_evaluate", metrics)
+        return {name: float(value) for name, value in metrics.items()}
+
+    def _call(self, hook: str, *arguments: Any) -> None:
+        for callback in self._callbacks:
+            if hasattr(callback, hook):
+                getattr(callback, hook)(self, *arguments)
+
+    def _already_finished(self) -> Record:
+        log.warning(
+            "This run is already finished, at step %d. To train further, raise "
+            "trainer.train_iterations or trainer.train_epochs. To start again, choose an empty "
+            "trainer.save_dir, and with a trainer.load_dir set trainer.load_context to false.",
+            self.engine.global_step,
+        )
+        return self._state.record
+
+    def _stop(self, request: int) -> NoReturn:
+        outcome = "Run the same command to go on."
+        if self._save_dir is None:
+            outcome = "Nothing is saved, because there is no trainer.save_dir."
+        step = self.engine.global_step
+        log.warning("Stopped by %s after step %d. %s", describe(request), step, outcome)
+        raise SystemExit(STOPPED_STATUS)
+
+
+class _Moment(NamedTuple):
+    """The end of a step, and the data's epoch before and after it."""
+
+    step: int
+    epoch_before: int
+    epoch: int
+
+    def ends(self, steps: int | None, epochs: int | None) -> bool:
+        """Whether an interval of so many steps, or of so many epochs, ends here."""
+        if steps and self.step % steps == 0:
+            return True
+        return epochs is not None and self.epoch // epochs > self.epoch_before // epochs
+
+
+def _plain(value: Any) -> Any:
+    """A hook may log a one-element tensor or a NumPy number."""
+    return value.item() if hasattr(value, "item") else value

@@ -1,0 +1,104 @@
+"""Speed and memory of a step, taken over all ranks."""
+
+import re
+import resource
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatrain.data import MicroBatches
+from megatrain.topology import Topology
+
+# Dense 16-bit FLOP/s. The first name that the device's contains counts.
+_PEAK_FLOPS = {
+    "A100": 312e12,
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H100": 989e12,
+    "H200 NVL": 835e12,
+    "H200": 989e12,
+}
+_STATUS = Path("/proc/self/status")
+
+PerMicroBatch = Callable[[Any], Any]
+
+
+class Meter:
+    """`tokens` and `flops` say how much work a micro-batch is, where the job knows."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        precision: str | None,
+        tokens: PerMicroBatch | None,
+        flops: PerMicroBatch | None,
+    ) -> None:
+        self.tokens_seen = 0
+        self._topology, self._tokens, self._flops = topology, tokens, flops
+        self._peak_flops = None
+        if topology.device.type == "cuda" and precision not in ("float32", "float64"):
+            self._peak_flops = peak_flops(torch.cuda.get_device_name(topology.device))
+        self.start()
+
+    def start(self) -> None:
+        self._last_end = time.perf_counter()
+
+    def measure(
+        self, batch: MicroBatches, flags: Sequence[int]
+    ) -> tuple[dict[str, float], list[int]]:
+        """The figures of the step that just ended. Collective.
+
+        Each of `flags` comes back as its maximum over the ranks, which saves an exchange.
+        """
+        now = time.perf_counter()
+        own = [now - self._last_end, peak_memory_mib(self._topology.device), *flags]
+        self._last_end = now
+        maxima = torch.tensor(own, dtype=torch.float64, device="cpu")
+        seconds, memory, *agreed = self._topology.world.all_reduce(
+            maxima, dist.ReduceOp.MAX
+        ).tolist()
+        figures = {"step_seconds": seconds, "samples_per_second": batch.samples / seconds}
+        figures |= self._work_done(batch, seconds) | {"peak_memory_mib": round(memory, 1)}
+        return figures, [int(flag) for flag in agreed]
+
+    def _work_done(self, batch: MicroBatches, seconds: float) -> dict[str, float]:
+        if not (self._tokens or self._flops):
+            return {}
+        own = [
+            sum(float(amount(micro)) for micro in batch.batches) if amount else 0.0
+            for amount in (self._tokens, self._flops)
+        ]
+        sums = torch.tensor(own, dtype=torch.float64, device="cpu")
+        tokens, flops = self._topology.data.all_reduce(sums).tolist()
+        figures = {}
+        if self._tokens:
+            self.tokens_seen += round(tokens)
+            figures |= {"tokens_per_second": tokens / seconds, "tokens_seen": self.tokens_seen}
+        if self._flops:
+            figures["model_flops_per_second"] = flops / seconds
+        if self._flops and self._peak_flops:
+            peak = self._peak_flops * self._topology.world_size
+            figures["model_flops_utilization"] = flops / seconds / peak
+        return figures
+
+
+def peak_flops(device_name: str) -> float | None:
+    if "MIG" in device_name:  # a slice of a device
+        return None
+    matches = (name for name in _PEAK_FLOPS if re.search(rf"{name}\b", device_name))
+    return _PEAK_FLOPS.get(next(matches, ""))
+
+
+def peak_memory_mib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    # Linux's getrusage would also count the process that started this one.
+    if _STATUS.exists() and (match := re.search(rb"VmHWM:\s*(\d+)", _STATUS.read_bytes())):
+        return int(match[1]) / 2**10
+    unit = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit

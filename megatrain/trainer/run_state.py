@@ -1,0 +1,36 @@
+"""What the Trainer itself keeps in a checkpoint."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from megatrain.trainer.metrics_file import Record
+
+STATE_NAME = "megatrain.trainer"
+
+
+def new_run_id() -> str:
+    return secrets.token_hex(8)
+
+
+@dataclass
+class RunState:
+    """The latest step's record, whether that step is one to evaluate, and the run's identity."""
+
+    record: Record = field(default_factory=dict)
+    evaluation_due: bool = False
+    run_id: str = field(default_factory=new_run_id)
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+
+    def is_ahead_of(self, logged: Record) -> bool:
+        """A step is saved before it is evaluated and logged, and a job may die in between."""
+        step = self.record["step"]
+        if logged.get("step") == step:
+            return self.evaluation_due and not any(name.startswith("eval_") for name in logged)
+        return logged.get("step") == step - 1

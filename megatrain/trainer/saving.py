@@ -1,0 +1,114 @@
+"""When a run saves, and which of its checkpoints is the best."""
+
+import logging
+import math
+import re
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from megatrain.checkpoint import CheckpointError, Progress, Retention
+from megatrain.checkpoint.errors import on_rank_0
+from megatrain.checkpoint.retention import Best, prune, read_best, write_best
+from megatrain.engine import Engine
+from megatrain.errors import UserError
+
+log = logging.getLogger("megatrain")
+
+
+class Saving:
+    """Does nothing where `folder` is None. `saved_step` is a step that is already saved there."""
+
+    def __init__(self, engine: Engine, folder: Path | None, saved_step: int | None) -> None:
+        self._engine, self._folder, self._config = engine, folder, engine.config.trainer
+        self._saver = engine.checkpoints.saver
+        self._retention = Retention(self._config.keep_checkpoints, self._config.keep_every_steps)
+        self._saved_step, self._started_step = saved_step, saved_step
+        self._started_at = time.monotonic()
+        self._metric = (self._config.best_metric or "").removeprefix("eval_")
+        self._best: float | None = None
+        if folder and self._metric:
+            self._best = on_rank_0(engine.topology.world, lambda: self._best_so_far(folder))
+
+    @property
+    def overdue(self) -> bool:
+        """By this rank's clock, so the ranks have yet to agree on it."""
+        minutes = self._config.save_interval_minutes or math.inf
+        return time.monotonic() >= self._started_at + 60 * minutes
+
+    @property
+    def progress(self) -> Progress:
+        return self._saver.progress
+
+    def start(self) -> None:
+        """Save this step beside training."""
+        if self._folder is None or self._started_step == self._engine.global_step:
+            return
+        self.collect()
+        self._started_step, self._started_at = self._engine.global_step, time.monotonic()
+        try:
+            self._engine.checkpoints.save(self._folder, wait=False, retention=self._retention)
+        except CheckpointError as error:
+            log.error("%s", error)
+            self._go_on()
+
+    def collect(self) -> None:
+        """Wait for the save under way. Its failure does not end the run, whose state is intact."""
+        try:
+            saved = self._saver.finish()
+        except CheckpointError:
+            self._go_on()
+        else:
+            # A hook may have begun a save of its own, in another folder.
+            if saved and saved == Path(self._folder or "", f"global_step{self._started_step}"):
+                self._saved_step = self._started_step
+
+    def save_now(self) -> None:
+        """Return only when this step is safely saved; raise if it cannot be."""
+        self.collect()
+        step = self._engine.global_step
+        if self._folder and self._saved_step != step:
+            self._engine.checkpoints.save(self._folder, wait=True, retention=self._retention)
+            self._saved_step = self._started_step = step
+
+    def note_evaluation(self, metrics: Mapping[str, float]) -> None:
+        """Save and keep this step if it is the best so far."""
+        if self._folder is None or not self._metric:
+            return
+        if self._metric not in metrics:
+            self.save_now()
+            raise UserError(
+                f"trainer.best_metric is {self._config.best_metric!r}, but evaluation gives "
+                f"{', '.join(metrics) or 'nothing'}. Choose one of those, and run again to go on."
+            )
+        folder, world = self._folder, self._engine.topology.world
+        value = on_rank_0(world, lambda: metrics[self._metric])
+        if not self._beats_best(value):
+            return
+        best = Best(step=self._engine.global_step, metric=self._metric, value=value)
+        try:
+            self.save_now()
+            on_rank_0(world, lambda: self._mark(folder, best))
+            self._best = value
+        except CheckpointError as error:
+            log.warning("Step %d is the best so far, but could not be kept: %s", best.step, error)
+
+    def _beats_best(self, value: float) -> bool:
+        if self._best is None or not math.isfinite(value):
+            return math.isfinite(value)
+        usual = "min" if re.search("loss|error|perplexity", self._metric) else "max"
+        lower_is_better = (self._config.best_mode or usual) == "min"
+        return value < self._best if lower_is_better else value > self._best
+
+    def _best_so_far(self, folder: Path) -> float | None:
+        best = read_best(folder)
+        if best and best.metric == self._metric and best.step <= (self._saved_step or 0):
+            return best.value
+        return None
+
+    def _mark(self, folder: Path, best: Best) -> None:
+        write_best(folder, best)
+        prune(folder, self._retention, best.step)
+
+    def _go_on(self) -> None:
+        log.warning("A save failed. Training goes on, and the next save will be tried as usual.")
