@@ -75,7 +75,7 @@ class Meter:
         ]
         sums = torch.tensor(own, dtype=torch.float64, device="cpu")
         tokens, flops = self._topology.data.all_reduce(sums).tolist()
-        figures = {}
+        figures: dict[str, float] = {}
         if self._tokens:
             self.tokens_seen += round(tokens)
             figures |= {"tokens_per_second": tokens / seconds, "tokens_seen": self.tokens_seen}
