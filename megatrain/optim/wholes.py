@@ -8,7 +8,7 @@ from torch import Tensor
 
 from megatrain.topology import ParameterRecord, Segment, Topology
 
-_DOT_LENGTH = 1 << 16  # A float32 dot product drifts as it gets longer.
+_ROW = 1024  # On a CPU, a float32 norm drifts with its length: by 1% at 20 million elements.
 
 
 def owns(record: ParameterRecord, topology: Topology, sharded: bool) -> bool:
@@ -27,8 +27,14 @@ def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
     """Each flat tensor's sum of squares in float64, with no copy and no wait for the device."""
     if not tensors[0].is_cpu:
         return torch.stack(torch._foreach_norm(list(tensors), 2, torch.float64)).square()
-    sums = [sum(float(run @ run) for run in flat.split(_DOT_LENGTH)) for flat in tensors]
-    return torch.tensor(sums, dtype=torch.float64)
+    return torch.stack([_squared_norm_by_rows(flat) for flat in tensors])
+
+
+def _squared_norm_by_rows(flat: Tensor) -> Tensor:
+    rest = len(flat) % _ROW
+    rows = torch.linalg.vector_norm(flat[rest:].view(-1, _ROW), dim=1)
+    terms = torch.cat([flat[:rest], rows]).double()
+    return terms @ terms
 
 
 @dataclass(frozen=True)
