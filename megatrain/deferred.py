@@ -252,9 +252,9 @@ def _recording(recorder: _Recorder) -> Iterator[None]:
         np.random.seed(seed % 2**32)
         with torch.random.fork_rng(devices), torch.no_grad():
             torch.default_generator.manual_seed(seed)
-            with patch.object(nn.init, _TRUNCATED_NORMAL.__name__, truncated_normal):
-                with _FillBeforeRawAccess(recorder), recorder:
-                    yield
+            one_step = patch.object(nn.init, _TRUNCATED_NORMAL.__name__, truncated_normal)
+            with one_step, _FillBeforeRawAccess(recorder), recorder:
+                yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)

@@ -1,0 +1,167 @@
+"""Which rank holds which indices of a tensor, and the differentiable moves between ranks.
+
+A whole tensor is equal on all ranks of the group, and so is its gradient. Each move is paired
+with the one that keeps this true in backward.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatrain.topology import Group
+
+
+@dataclass(eq=False)
+class Context:
+    """What all the split tensors of one model share."""
+
+    group: Group
+    sequence_parallel: bool = False
+    last_column_input: tuple[Any, ...] | None = None
+    reported: set[str] = field(default_factory=set)
+
+
+class Layout(NamedTuple):
+    """Rank `owners[i]` holds index i of `dim`, and every rank holds some.
+
+    `dim` counts from the end, as broadcasting does. `tokens` marks sequence parallelism's split.
+    """
+
+    context: Context
+    dim: int
+    owners: bytes
+    tokens: bool = False
+
+    def moved(self, dim: int, owners: bytes | None = None) -> "Layout":
+        return Layout(self.context, dim, owners or self.owners, self.tokens)
+
+    def held(self, start: int = 0, stop: int | None = None) -> int:
+        """How many of the indices in [start, stop) this rank holds."""
+        return self.owners.count(self.context.group.rank, start, stop)
+
+    def covers_group(self, start: int, stop: int) -> bool:
+        ranks = range(self.context.group.size)
+        return all(self.owners.find(rank, start, stop) >= 0 for rank in ranks)
+
+    def resized(self, shape: Sequence[int], length: int) -> list[int]:
+        sizes = list(shape)
+        sizes[self.dim] = length
+        return sizes
+
+
+class Run(NamedTuple):
+    """Neighbouring indices with one owner; `offset` is their place in that owner's part."""
+
+    owner: int
+    start: int
+    offset: int
+    length: int
+
+
+@lru_cache(1024)
+def runs(owners: bytes) -> tuple[Run, ...]:
+    found: list[Run] = []
+    for owner, run in itertools.groupby(owners):
+        start = found[-1].start + found[-1].length if found else 0
+        found.append(Run(owner, start, owners.count(owner, 0, start), len(list(run))))
+    return tuple(found)
+
+
+def deal(length: int, ranks: int) -> bytes:
+    """One run for each rank, as even as can be."""
+    share, extra = divmod(length, ranks)
+    return b"".join(bytes([rank]) * (share + (rank < extra)) for rank in range(ranks))
+
+
+def stretch(owners: bytes, times: int) -> bytes:
+    """The owners after each index has been repeated."""
+    return b"".join(bytes([run.owner]) * (run.length * times) for run in runs(owners))
+
+
+@lru_cache(1024)
+def reshaped(owners: bytes, inner: int, shape: tuple[int, ...]) -> tuple[int, bytes] | None:
+    """The dimension of `shape` that alone tells an element's owner, and its owners; or None.
+
+    Before reshaping, each index of the split dimension covered `inner` elements in a row.
+    """
+    step = math.gcd(*(run.length for run in runs(owners)))
+    period = owners[: (owners * 2).find(owners, 1)]
+    stride = 1
+    for dim in range(-1, -len(shape) - 1, -1):
+        repeats, rest = divmod(shape[dim] * stride, len(period) * inner)
+        if not rest and step * inner % stride == 0:
+            return dim, stretch(period[::step], step * inner // stride) * repeats
+        stride *= shape[dim]
+    return None
+
+
+@lru_cache(16)
+def local_indices(owners: bytes, rank: int, device: torch.device) -> Tensor:
+    """For each index, its place in this rank's part, or -1."""
+    with torch.inference_mode(False):
+        held = torch.frombuffer(bytearray(owners), dtype=torch.uint8) == rank
+        return torch.where(held, held.cumsum(0) - 1, -1).to(device)
+
+
+def _same(_: object, tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _sum(group: Group, tensor: Tensor) -> Tensor:
+    return group.all_reduce(tensor.clone(memory_format=torch.contiguous_format))
+
+
+def _take(layout: Layout, whole: Tensor) -> Tensor:
+    own = [run for run in runs(layout.owners) if run.owner == layout.context.group.rank]
+    return torch.cat([whole.narrow(layout.dim, run.start, run.length) for run in own], layout.dim)
+
+
+def _slots(layout: Layout, like: Tensor) -> Tensor:
+    """Room for every rank's part, padded to the longest."""
+    longest = max(run.offset + run.length for run in runs(layout.owners))
+    return like.new_empty(layout.context.group.size, *layout.resized(like.shape, longest))
+
+
+def _gather(layout: Layout, part: Tensor) -> Tensor:
+    group, dim, slots = layout.context.group, layout.dim, _slots(layout, part)
+    slots[group.rank].narrow(dim, 0, part.shape[dim]).copy_(part)
+    group.start_all_gather(slots).wait()
+    pieces = [slots[run.owner].narrow(dim, run.offset, run.length) for run in runs(layout.owners)]
+    return torch.cat(pieces, dim)
+
+
+def _sum_and_take(layout: Layout, whole: Tensor) -> Tensor:
+    group, dim, slots = layout.context.group, layout.dim, _slots(layout, whole)
+    for owner, start, offset, length in runs(layout.owners):
+        slots[owner].narrow(dim, offset, length).copy_(whole.narrow(dim, start, length))
+    group.start_reduce_scatter(slots).wait()
+    return slots[group.rank].narrow(dim, 0, layout.held()).clone()
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, there: Callable[..., Tensor], back: Any, where: Any, x: Tensor) -> Tensor:
+        ctx.way_back = back, there, where
+        return there(where, x).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None, Tensor]:
+        return None, None, None, _Move.apply(*ctx.way_back, gradient)
+
+
+# (group, tensor): a whole tensor from which each rank computes only its own part of a result.
+share = partial(_Move.apply, _same, _sum)
+# (group, tensor): the whole sum of the ranks' terms.
+add_up = partial(_Move.apply, _sum, _same)
+# (layout, tensor): this rank's part of a whole tensor, and the reverse.
+take = partial(_Move.apply, _take, _gather)
+gather = partial(_Move.apply, _gather, _take)
+# (layout, tensor): `add_up` then `take`, and `gather` then `share`, each in one exchange.
+add_up_and_take = partial(_Move.apply, _sum_and_take, _gather)
+gather_and_share = partial(_Move.apply, _gather, _sum_and_take)

@@ -1,0 +1,61 @@
+"""Tensor parallelism without the engine, held against the same model in plain PyTorch."""
+
+import copy
+from collections import Counter
+
+import torch
+from torch import nn
+
+from megatrain.tensor_parallel import apply_plan, whole
+from megatrain.topology import ParameterRecord, Topology
+
+
+def tensor_group():
+    return Topology.join(tensor=torch.distributed.get_world_size()).tensor
+
+
+def split(model, shard, group, sequence_parallel=False):
+    """Replace the parameters by their parts, as the engine does; return their records."""
+    splits = apply_plan(model, shard, group, sequence_parallel=sequence_parallel)
+    records, parts = {}, {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        records[name] = ParameterRecord((name,), parameter.shape, split=splits.get(name))
+        if parameter not in parts:
+            part = records[name].local(parameter.detach())
+            parts[parameter] = nn.Parameter(part, parameter.requires_grad)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, parts[parameter])
+    return records
+
+
+def count_exchanges(group):
+    counts = Counter()
+
+    def counting(kind):
+        method = getattr(type(group), f"start_{kind}")
+        return lambda *args: (counts.update([kind]), method(group, *args))[1]
+
+    for kind in ("all_reduce", "all_gather", "reduce_scatter"):
+        setattr(group, f"start_{kind}", counting(kind))
+    return counts
+
+
+def compare(plain, shard, run, group, sequence_parallel=False, tolerance=1e-11):
+    """Check the output of `run(model)` and all gradients; return the exchanges that it took."""
+    model = copy.deepcopy(plain)
+    records = split(model, shard, group, sequence_parallel)
+    counts, outputs = count_exchanges(group), []
+    for each in (plain, model):
+        each.zero_grad()
+        torch.manual_seed(1)
+        outputs.append(whole(run(each)))
+        if outputs[-1].requires_grad:
+            outputs[-1].backward(torch.rand(outputs[-1].shape, dtype=outputs[-1].dtype))
+    close = {"rtol": tolerance, "atol": tolerance, "equal_nan": True}
+    torch.testing.assert_close(outputs[1], outputs[0], **close)
+    expected = {
+        name: None if parameter.grad is None else records[name].local(parameter.grad)
+        for name, parameter in plain.named_parameters()
+    }
+    torch.testing.assert_close({n: p.grad for n, p in model.named_parameters()}, expected, **close)
+    return dict(counts)
