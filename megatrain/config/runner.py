@@ -86,11 +86,14 @@ class RunnerConfig(Section):
     max_restarts: NonNegativeInt = 0
     """How many times a failed job is started again, from its newest checkpoint."""
 
-    stall_seconds: PositiveFloat | None = 1800.0
+    stall_seconds: PositiveFloat | None = 1500.0
     """End the job when no rank has made progress for this long. Null: never."""
 
-    grace_seconds: NonNegativeFloat = 120.0
-    """The time that ranks get to save and exit after a signal, before they are killed."""
+    host_timeout_seconds: Annotated[float, Field(ge=2)] = 10.0
+    """The silence after which a host counts as lost, and itself ends its ranks."""
+
+    grace_seconds: NonNegativeFloat | None = None
+    """The time that ranks get to exit after a signal. Default: 600 while they can save, else 10."""
 
     docker_config: DockerConfig = DockerConfig()
 

@@ -1,0 +1,22 @@
+"""`megatrain export`."""
+
+import logging
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.argument("checkpoint", type=click.Path(path_type=Path))
+@click.argument("out", type=click.Path(path_type=Path))
+def export(checkpoint: Path, out: Path) -> None:
+    """Write the whole weights of CHECKPOINT to OUT as safetensors.
+
+    CHECKPOINT is a save_dir, or one of the global_step folders in it. OUT is a file if it ends in
+    .safetensors; otherwise it is a folder, which also gets the model's config and tokenizer.
+    """
+    from megatrain.checkpoint import export_checkpoint
+
+    logging.basicConfig(format="megatrain: %(message)s")
+    exported = export_checkpoint(checkpoint, out)
+    click.echo(f"Exported the weights of {exported.path} to {out}")

@@ -1,0 +1,53 @@
+"""`megatrain launch`."""
+
+import sys
+from typing import Any
+
+import click
+
+from megatrain.cli.options import config_options, load_config
+from megatrain.errors import UserError
+
+
+@click.command()
+@config_options
+@click.argument("arguments", metavar="[-- SCRIPT_ARGS...]", nargs=-1, type=click.UNPROCESSED)
+@click.option("--hostsfile", "--hostfile", metavar="FILE", help="The hosts, one on each line.")
+@click.option(
+    "--include",
+    metavar="HOSTS",
+    multiple=True,
+    help="Use only these hosts or devices, such as node[1-4] or node1:0,1. Repeatable.",
+)
+@click.option("--exclude", metavar="HOSTS", multiple=True, help="Leave these out. Repeatable.")
+@click.option("--dry-run", is_flag=True, help="Print the ranks and the commands; start nothing.")
+def launch(
+    arguments: tuple[str, ...],
+    hostsfile: str | None,
+    include: tuple[str, ...],
+    exclude: tuple[str, ...],
+    dry_run: bool,
+    **source: Any,
+) -> None:
+    """Run the job that CONFIG describes, here or on a cluster."""
+    from megatrain import rank
+    from megatrain.launch.dry_run import describe
+    from megatrain.launch.job import run_job
+    from megatrain.launch.plan import make_plan
+
+    config = load_config(**source)
+    if config.runner.script is None and config.workload is None:
+        raise UserError("The config does not say what to run. Set workload, or runner.script.")
+    if arguments and config.runner.script is None:
+        raise UserError(
+            f"{arguments[0]!r} would go to a script, but this config runs a workload. "
+            "To change a setting, write --set section.key=VALUE."
+        )
+    if rank.started_by_another_launcher() and not dry_run:
+        rank.run_in_place(config, arguments)
+        return
+    plan = make_plan(config, hostsfile, include, exclude)
+    if dry_run:
+        click.echo(describe(plan))
+    else:
+        sys.exit(run_job(plan, arguments))

@@ -1,0 +1,48 @@
+"""Making sure that no process outlives the job. Only descendants are touched, never a name."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36  # from <linux/prctl.h>
+_PATIENCE_SECONDS = 30.0  # a process that is stuck in a driver cannot be killed at all
+
+
+def adopt_orphans() -> None:
+    """Keep every descendant in this process's tree, even a daemon whose parent has gone."""
+    _prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent(parent: int) -> None:
+    _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    if os.getppid() != parent:  # it went before the request was made
+        os._exit(1)
+
+
+def kill_descendants(pid: int) -> int:
+    """Returns how many there were."""
+    descendants = psutil.Process(pid).children(recursive=True)
+    for process in descendants:
+        with suppress(psutil.Error):
+            process.kill()
+    return len(descendants)
+
+
+def end_descendants() -> None:
+    """Kill this process's descendants, and any that they start meanwhile, and see them gone."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while kill_descendants(os.getpid()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

@@ -1,0 +1,44 @@
+"""The environment variables that the launcher hands to the ranks."""
+
+import os
+import re
+from pathlib import Path
+
+from megatrain.config import Config
+from megatrain.errors import UserError
+from megatrain.textfiles import read_lines
+
+_FORWARDED = ("NCCL", "PYTHON", "MV2", "UCX", "GLOO_", "TORCH_", "PYTORCH_", "HF_", "WANDB_")
+
+
+def rank_variables(config: Config) -> dict[str, str]:
+    """The launcher's forwarded variables, then `~/.deepspeed_env`, then the config's own."""
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+    if config.runner.runner_type == "pdsh_docker":  # the image has a Python of its own
+        variables = {name: v for name, v in variables.items() if not name.startswith("PYTHON")}
+    return variables | _read_variables(Path.home() / ".deepspeed_env") | own_variables(config)
+
+
+def own_variables(config: Config) -> dict[str, str]:
+    """What the config sets. Its secrets reach a rank only in this way."""
+    asked = {
+        name: os.environ.get(name) if value is None else value
+        for name, value in config.runner.env.items()
+    }
+    variables = {name: value for name, value in asked.items() if value is not None}
+    if config.logger.wandb_api_key is not None:
+        variables["WANDB_API_KEY"] = config.logger.wandb_api_key.get_secret_value()
+    return variables
+
+
+def _read_variables(path: Path) -> dict[str, str]:
+    variables = {}
+    for number, line in enumerate(read_lines(path) if os.path.isfile(path) else (), start=1):
+        if not line.strip() or line.lstrip().startswith("#"):
+            continue
+        match = re.fullmatch(r"(?:export\s+)?([A-Za-z_]\w*)=(.*)", line.strip())
+        if match is None:
+            raise UserError(f"{path}, line {number}: write it as NAME=VALUE, or remove it.")
+        quoted = re.fullmatch(r"""(["'])(.*)\1""", match[2])
+        variables[match[1]] = quoted[2] if quoted else match[2]
+    return variables

@@ -1,0 +1,133 @@
+"""Which rank runs where. Making a plan contacts and resolves no host."""
+
+import itertools
+import socket
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from megatrain.config import Config
+from megatrain.errors import UserError
+from megatrain.launch import allocation
+from megatrain.launch.agent.devices import visible_gpus
+from megatrain.launch.hosts import MAX_SLOTS, Host, parse_hosts, read_hostsfile
+from megatrain.launch.selection import select
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The hosts of a job, and its config with the sizes derived for their slots."""
+
+    config: Config
+    hosts: tuple[Host, ...]
+
+    @property
+    def is_here(self) -> bool:
+        """Whether the job is on this machine alone, so that no login is needed."""
+        first = self.hosts[0]
+        return len(self.hosts) == 1 and first.is_loopback and not (first.user or first.port)
+
+    @property
+    def first_ranks(self) -> list[int]:
+        """The lowest rank of each host. Ranks count up in host order, then slot order."""
+        return [0, *itertools.accumulate(len(host.devices) for host in self.hosts[:-1])]
+
+    @property
+    def master_address(self) -> str:
+        """The first choice of where the ranks meet; the check before the start may find another."""
+        if self.config.runner.master_addr is not None:
+            return self.config.runner.master_addr
+        if len(self.hosts) == 1:
+            return LOOPBACK
+        if self.hosts[0].is_loopback and not all(host.is_loopback for host in self.hosts):
+            return socket.gethostname()
+        return self.hosts[0].name
+
+    def without(self, lost: Collection[int]) -> "Plan | None":
+        """The same run on the other hosts, with as many replicas as still divide the batch."""
+        sizes = self.config.topology
+        hosts = [host for index, host in enumerate(self.hosts) if index not in lost]
+        replica = sizes.model_parallel_size * sizes.pipe_parallel_size
+        micro_batches = sizes.global_batch_size // sizes.micro_batch_size
+        most = sum(len(host.devices) for host in hosts) // replica
+        replicas = next((n for n in range(most, 0, -1) if micro_batches % n == 0), None)
+        if replicas is None:
+            return None
+        smaller = sizes.model_dump(exclude_unset=True) | {
+            "world_size": None,
+            "model_parallel_size": sizes.model_parallel_size,
+            "pipe_parallel_size": sizes.pipe_parallel_size,
+            "data_parallel_size": replicas,
+            "global_batch_size": sizes.global_batch_size,
+            "micro_batch_size": sizes.micro_batch_size,
+            "gradient_accumulation_steps": None,
+        }
+        config = self.config.model_copy(update={"topology": sizes.model_validate(smaller)})
+        return Plan(config, _first_slots(hosts, replica * replicas))
+
+
+def make_plan(
+    config: Config,
+    hostsfile: str | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+) -> Plan:
+    """`hostsfile` takes the place of the hosts that the config lists."""
+    hosts = _listed_hosts(config, hostsfile)
+    if hosts is None and not (include or exclude):
+        ranks = _ranks_here(config)
+        return Plan(config.for_world(ranks), (Host("localhost", tuple(range(ranks))),))
+    if hosts is None:
+        slots = visible_gpus() or config.runner.default_gpu_count
+        hosts = [Host("localhost", tuple(range(slots)))]
+    hosts = select(hosts, include, exclude)
+    plan = Plan(_fitted(config, hosts), tuple(hosts))
+    if config.runner.runner_type == "local" and not plan.is_here:
+        raise UserError(
+            "runner.runner_type is local, but other hosts are listed. "
+            "Set it to pdsh or ssh, or list no hosts."
+        )
+    return plan
+
+
+def _listed_hosts(config: Config, hostsfile: str | None) -> list[Host] | None:
+    runner = config.runner
+    path = runner.hostsfile if hostsfile is None else hostsfile
+    if path is not None:
+        return read_hostsfile(path, runner.default_gpu_count)
+    if runner.hosts:
+        return parse_hosts(runner.hosts, "runner.hosts", runner.default_gpu_count)
+    if runner.runner_type == "slurm" and allocation.is_present():
+        return allocation.hosts(None if config.topology.fills_world else config.topology.world_size)
+    return None
+
+
+def _ranks_here(config: Config) -> int:
+    """What the layout needs; or, where it leaves the replicas open, what fills the GPUs."""
+    needed = config.topology.world_size
+    if needed > MAX_SLOTS:
+        raise UserError(
+            f"The layout needs {needed} ranks, too many for one machine. Give a --hostsfile."
+        )
+    return max(needed, visible_gpus() // needed * needed) if config.topology.fills_world else needed
+
+
+def _fitted(config: Config, hosts: list[Host]) -> Config:
+    slots = sum(len(host.devices) for host in hosts)
+    try:
+        return config.for_world(slots)
+    except UserError as error:
+        raise UserError(
+            f"{error} The {len(hosts)} host(s) offer {slots} slot(s); "
+            "slots= in the hostsfile, --include and --exclude change that."
+        ) from None
+
+
+def _first_slots(hosts: list[Host], count: int) -> tuple[Host, ...]:
+    taken = []
+    for host in hosts:
+        if count > 0:
+            taken.append(replace(host, devices=host.devices[:count]))
+        count -= len(host.devices)
+    return tuple(taken)

@@ -1,0 +1,104 @@
+"""The program of every rank: it runs the script or the workload, and reports how that ended."""
+
+import faulthandler
+import json
+import os
+import runpy
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from megatrain import heartbeat
+from megatrain.errors import UserError
+from megatrain.launch.agent import lifetime
+from megatrain.launch.agent.files import STACK_SIGNAL, RankFiles
+
+if TYPE_CHECKING:
+    from megatrain.config import Config
+
+
+def main(files: RankFiles) -> None:
+    """Be one rank of a job that a host's agent started."""
+    setup = json.loads(files.setup.read_bytes())
+    lifetime.die_with_parent(setup["agent"])
+    if setup["cores"]:  # before torch is imported and sizes its thread pools
+        os.sched_setaffinity(0, setup["cores"])
+    heartbeat.attach(files.heartbeat)
+    faulthandler.enable()
+    faulthandler.register(STACK_SIGNAL, os.open(files.stack, os.O_WRONLY | os.O_CREAT))
+    rank_process = os.getpid()
+    try:
+        _run(setup["script"], setup["arguments"])
+    except (Exception, KeyboardInterrupt) as error:
+        if os.getpid() != rank_process:  # a child that the script forked
+            raise
+        _fail(files, error)
+
+
+def started_by_another_launcher() -> bool:
+    """Whether this process is already one of the ranks of `torchrun` or `srun`."""
+    return "TORCHELASTIC_RUN_ID" in os.environ or os.getenv("SLURM_STEP_NUM_TASKS", "1") != "1"
+
+
+def run_in_place(config: "Config", arguments: Sequence[str]) -> None:
+    """Be one rank of a job that another launcher started."""
+    from megatrain.config.environment import CONFIG_VARIABLE, find_place
+    from megatrain.launch.environment import own_variables
+
+    find_place()
+    os.environ.update(own_variables(config))
+    script = config.runner.script
+    if script is not None and not script.is_file():
+        raise UserError(f"runner.script {script} does not exist. Check the path.")
+    with tempfile.NamedTemporaryFile("w", prefix="megatrain-", suffix=".json") as file:
+        json.dump(config.to_dict(given_only=True), file)
+        file.flush()
+        os.environ[CONFIG_VARIABLE] = file.name
+        _run(script and os.path.abspath(script), arguments)
+
+
+def _run(script: str | None, arguments: Sequence[str]) -> None:
+    if script is None:
+        from megatrain import workloads
+        from megatrain.config import Config
+
+        workloads.run(Config.from_launcher())
+    else:
+        sys.argv = [script, *arguments]
+        sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+        runpy.run_path(script, run_name="__main__")
+
+
+def _fail(files: RankFiles, error: BaseException) -> NoReturn:
+    """Leave the cause for the launcher, which prints only the first of all the ranks'."""
+    if isinstance(error, KeyboardInterrupt):
+        status, text = 128 + signal.SIGINT, ""
+    elif isinstance(error, UserError):
+        status, text = 2, str(error)
+    else:
+        status, text = 1, _traceback(error)
+    with suppress(OSError):
+        files.error.write_text(text, encoding="utf-8", errors="backslashreplace")
+        text = ""
+    with suppress(OSError, ValueError):
+        sys.stderr.write(text)
+        sys.stderr.flush()
+        sys.stdout.flush()
+    # An orderly exit would wait for threads and process groups that may never finish.
+    os._exit(status)
+
+
+def _traceback(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__spec__") in (__spec__, runpy.__spec__):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+if __name__ == "__main__":
+    main(RankFiles(Path(sys.argv.pop())))
