@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import socket
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from megatrain import heartbeat
-from megatrain.config.environment import CONFIG_VARIABLE, find_place
+from megatrain.config.environment import find_place
 from megatrain.errors import UserError
 from megatrain.topology.group import Group
 
@@ -97,16 +98,15 @@ def default_device() -> torch.device:
 
 def _start_default_group(device: torch.device) -> None:
     place, store = find_place(), None
-    if CONFIG_VARIABLE in os.environ:
-        # The launcher has bound the port already, so that no other job can take it meanwhile.
-        listening = os.environ.pop("MEGATRAIN_STORE_FD", None)
+    if os.getenv("MASTER_ADDR") == "127.0.0.1" and "TORCHELASTIC_RUN_ID" not in os.environ:
+        # Left to itself, torch would listen on every interface even for a job on one host.
+        address = ("127.0.0.1", int(os.environ["MASTER_PORT"]))
         store = dist.TCPStore(
-            os.environ["MASTER_ADDR"],
-            int(os.environ["MASTER_PORT"]),
+            *address,
             place.world_size,
             is_master=place.rank == 0,
             timeout=timedelta(minutes=30),
-            master_listen_fd=None if listening is None else int(listening),
+            master_listen_fd=socket.create_server(address).detach() if place.rank == 0 else None,
         )
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.world_size)
