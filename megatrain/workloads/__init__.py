@@ -4,6 +4,7 @@ from importlib import import_module
 
 from megatrain.config import Config
 from megatrain.errors import UserError
+from megatrain.trainer import log_to_console
 
 # Each module has a `run(config)`; its config sections are in `megatrain.config.workloads`.
 _MODULES = {
@@ -16,4 +17,5 @@ def run(config: Config) -> None:
     """Run the config's workload on this rank."""
     if config.workload is None:
         raise UserError(f"The config names no workload. Set it to one of {', '.join(_MODULES)}.")
+    log_to_console(config.logger, config.topology.global_rank or 0)
     import_module(f"{__name__}.{_MODULES[config.workload]}").run(config)

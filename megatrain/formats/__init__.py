@@ -1,0 +1,50 @@
+"""Reads other tools' config files as ours. Nothing here imports torch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from megatrain.config import Config
+from megatrain.config.documents import read_document
+from megatrain.config.overrides import merged, parse_override, respelled, split_preset
+from megatrain.errors import UserError
+from megatrain.formats import deepspeed as deepspeed_format
+from megatrain.formats import graphcore
+
+
+def read_config(
+    path: str | os.PathLike[str],
+    *,
+    preset: str | None = None,
+    overrides: Sequence[str] = (),
+    deepspeed: str | os.PathLike[str] | None = None,
+) -> tuple[Config, list[str]]:
+    """The config in a file of any format, under a DeepSpeed file, under `overrides`.
+
+    The list says what in other tools' files has no effect here.
+    """
+    document, source, notes = read_document(path), f"config {path}", []
+    changes = _laid(*map(parse_override, overrides))
+    try:
+        if graphcore.recognises(document):
+            settings, notes = graphcore.translate(document, preset, changes)
+            notes = [f"{source}: {note}" for note in notes]
+        else:
+            settings = _laid(*split_preset(document, preset))
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from None
+    if deepspeed is not None:
+        layer, more = deepspeed_format.translate_file(deepspeed, merged(settings, changes))
+        settings, source = merged(settings, layer), f"{source} with {deepspeed}"
+        notes += more
+    try:
+        return Config.from_dict(merged(settings, changes)), notes
+    except UserError as error:
+        raise UserError(f"{source}: {error}") from None
+
+
+def _laid(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for layer in layers:
+        settings = merged(settings, respelled(Config, layer))
+    return settings
