@@ -5,30 +5,37 @@ workload: bert-mlm
 architecture:
   vocab_size: 2000
   hidden_size: 128
+  intermediate_size: 256
   num_hidden_layers: 2
   num_attention_heads: 4
   dropout: 0.0
+  # Larger first weights, short samples and much masking get it using context within the minute.
+  initializer_range: 0.07
 
 data:
-  sequence_length: 32
+  sequence_length: 16
+  mask_probability: 0.25
 
 topology:
   model_parallel_size: 1
   pipe_parallel_size: 2
   data_parallel_size: 1
-  global_batch_size: 64
-  micro_batch_size: 16
+  global_batch_size: 128
+  micro_batch_size: 32
+
+optimizer:
+  beta2: 0.99
 
 learning_rate_scheduler:
-  learning_rate: 0.002
-  learning_rate_warmup_steps: 30
-  learning_rate_decay_style: linear
+  learning_rate: 0.003
+  learning_rate_warmup_fraction: 0.1
+  learning_rate_decay_style: wsd
 
 training:
   weight_decay: 0.01
 
 trainer:
-  train_iterations: 500
+  train_iterations: 600
 
 logger:
   log_dir: runs/quickstart
