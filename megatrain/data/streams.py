@@ -130,7 +130,7 @@ class StreamSource:
         options = dataclasses.replace(self._options, num_workers=workers, pin_memory=False)
         size = self._geometry.global_batch_size
         chunks = iter(options.read_ahead(_Chunks(self._stream, self._seed, epoch, size)))
-        first = next(chunks, [])
+        first: list[Any] = next(chunks, [])
         if self._shared is None:
             self._shared = self._is_shared(first)
         return itertools.chain(first, itertools.chain.from_iterable(chunks))

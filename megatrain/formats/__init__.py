@@ -23,7 +23,8 @@ def read_config(
 
     The list says what in other tools' files has no effect here.
     """
-    document, source, notes = read_document(path), f"config {path}", []
+    document, source = read_document(path), f"config {path}"
+    notes: list[str] = []
     changes = _laid(*map(parse_override, overrides))
     try:
         if graphcore.recognises(document):

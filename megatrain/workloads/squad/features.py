@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from megatrain import heartbeat
 from megatrain.errors import UserError
@@ -46,7 +47,7 @@ class Window(NamedTuple):
     answer_last: int
 
 
-class Features:
+class Features(Dataset[Sample]):
     """The windows of a SQuAD file, in the order of its questions. They are made once and cached.
 
     For training, a question with a misplaced answer is left out; otherwise it is only unlabelled.
@@ -150,7 +151,7 @@ class _Maker:
 
     def save(self, folder: Path) -> None:
         windows = np.array(self._windows, np.int64)
-        arrays = np.concatenate(self._ids), np.concatenate(self._characters), windows
+        arrays: list[np.ndarray] = [*map(np.concatenate, (self._ids, self._characters)), windows]
         for name, array in zip(_ARRAYS, arrays, strict=True):
             np.save(folder / f"{name}.npy", array)
         (folder / "problems.json").write_text(json.dumps(self._problems))

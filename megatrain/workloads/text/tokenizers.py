@@ -62,16 +62,18 @@ class SentencePieces(Tokenizer):
         return self._model.encode(texts)
 
     def locate(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        pieces = self._model.encode(text, out_type="immutable_proto").pieces
+        found: Any = self._model.encode(text, out_type="offset_mapping")
         # A piece includes the space before its word; an answer does not.
-        spans = [(piece.end - len(piece.surface.lstrip()), piece.end) for piece in pieces]
-        return [piece.id for piece in pieces], spans
+        spans = [(stop - len(text[start:stop].lstrip()), stop) for start, stop in found["offsets"]]
+        return found["ids"], spans
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode([token for token in ids if token < self._pieces])
 
 
 class WordPieces(Tokenizer):
+    _model: Any
+
     def __init__(self, files: Mapping[str, bytes]) -> None:
         super().__init__(files)
         with needing_extra("A Hugging Face tokenizer"):

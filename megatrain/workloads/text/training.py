@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import sentencepiece
 
@@ -18,7 +19,7 @@ from megatrain.workloads.text.tokenizers import SENTENCEPIECE_FILE, SentencePiec
 
 _MOST_CHARACTERS = 50_000_000  # of a larger corpus, an even sample is enough
 _SENTENCE = re.compile(r".{1,1000}(?: |$)|.{1000}")  # sentencepiece drops longer ones
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "model_type": "bpe",
     "hard_vocab_limit": False,  # a small corpus gets a smaller vocabulary
     "character_coverage": 0.9999,
