@@ -6,6 +6,7 @@ import click
 
 from megatrain import __version__
 from megatrain.cli.check import check
+from megatrain.cli.export import export
 from megatrain.cli.launch import launch
 from megatrain.errors import UserError
 
@@ -23,6 +24,7 @@ def commands() -> None:
 
 
 commands.add_command(check)
+commands.add_command(export)
 commands.add_command(launch)
 
 
