@@ -7,6 +7,7 @@ default, so that the run is the one DeepSpeed would make.
 import difflib
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -34,6 +35,7 @@ _SECTIONS = {
     "bf16",
     _ZERO,
 }
+_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|(?://|#)[^\n]*|/\*.*?\*/', re.DOTALL)
 _OFF = (None, False, "false", "auto", -1, "avg", "mean")
 
 
@@ -43,7 +45,8 @@ def translate_file(
     """The settings to lay over the native `config`, and notes on what has no effect."""
     source = f"DeepSpeed config {path}"
     text = read_text(path, what="DeepSpeed config", max_characters=MAX_CHARACTERS)
-    # YAML also takes the comments and trailing commas that DeepSpeed does, but not tabs.
+    # DeepSpeed reads Hjson. YAML also takes its trailing commas, but not its comments or tabs.
+    text = _STRING_OR_COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text)
     document = parse_yaml(text.replace("\t", " "), source)
     if not isinstance(document, dict):
         raise UserError(

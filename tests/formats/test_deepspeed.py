@@ -176,7 +176,7 @@ def test_idle_keys_are_reported_and_set_wins(lay):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_as_an_editor_saves_it(lay, encoding):
-    text = '{\r\n\t"_comment": "mine",\r\n\t"gradient_clipping":2e0, # why\r\n}\r\n'
+    text = '{\r\n\t"_comment": "a//b", // or\r\n\t"gradient_clipping":2e0, /* why */ # so\r\n}\r\n'
     assert lay(text.encode(encoding))[0].optimizer.gradient_clipping == 2
 
 

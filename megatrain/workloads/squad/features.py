@@ -4,6 +4,7 @@ import bisect
 import functools
 import json
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -102,13 +103,12 @@ def window_starts(tokens: int, room: int, overlap: int) -> Iterator[int]:
 
 def answer_tokens(question: Question, spans: Sequence[tuple[int, int]]) -> tuple[int, int] | None:
     """The first and last context token of the answer; None if it is not where the file says."""
-    answer = question.answers[0]
-    if question.start < 0 or not question.context.startswith(answer, question.start):
+    # Any white space matches any other, such as a no-break space in the context.
+    words = r"\s+".join(map(re.escape, question.answers[0].split()))
+    found = re.compile(rf"\s*({words})").match(question.context, question.start)
+    if not (found and words and spans and question.start >= 0):
         return None
-    start = question.start + len(answer) - len(answer.lstrip())
-    stop = question.start + len(answer.rstrip())
-    if start >= stop or not spans:
-        return None
+    start, stop = found.span(1)
     first = bisect.bisect_right(spans, start, key=lambda span: span[0]) - 1
     last = bisect.bisect_left(spans, stop, key=lambda span: span[1])
     return max(first, 0), min(last, len(spans) - 1)

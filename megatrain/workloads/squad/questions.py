@@ -9,7 +9,7 @@ from typing import Any
 from megatrain.errors import UserError
 from megatrain.textfiles import read_text
 
-_KINDS = {list: "a list", str: "text", int: "a whole number"}
+_KINDS = {list: "a list", str: "text"}
 
 
 @dataclass(frozen=True)
@@ -81,5 +81,12 @@ def _question(entry: Any, context: str, place: str) -> Question:
     texts = [
         _field(answer, "text", str, f"{place}answers[{n}].") for n, answer in enumerate(answers)
     ]
-    start = _field(answers[0], "answer_start", int, f"{place}answers[0].") if answers else 0
-    return Question(name, text, context, tuple(texts), start)
+    return Question(name, text, context, tuple(texts), _start(answers[0]) if answers else 0)
+
+
+def _start(answer: dict[str, Any]) -> int:
+    """Tables export 38 as 38.0 or "38". With no number, the answer counts as misplaced."""
+    try:
+        return int(float(answer["answer_start"]))
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return -1

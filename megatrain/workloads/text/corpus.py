@@ -88,6 +88,8 @@ def _files_in(folder: Path) -> list[Path]:
 def _json_texts(path: Path, key: str) -> Iterator[str]:
     for place, record in _json_records(path):
         text = record.get(key) if isinstance(record, dict) else record
+        if text is None and isinstance(record, dict) and key in record:
+            continue
         if not isinstance(text, str):
             has = f" Its fields are {', '.join(record)}." if isinstance(record, dict) else ""
             raise UserError(
