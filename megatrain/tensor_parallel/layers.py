@@ -1,5 +1,6 @@
 """The operations that tensor parallelism is about: products, attention, dropout and the loss."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ from megatrain.tensor_parallel.layout import (
     add_up,
     add_up_and_take,
     deal,
+    extreme,
     gather_and_share,
     local_indices,
     share,
@@ -36,23 +38,26 @@ from megatrain.tensor_parallel.sharded import (
 
 def _column_input(x: Tensor, context: Context) -> Tensor:
     """All of `x`. Layers that read it in a row (q, k and v) share one exchange each way."""
+    if not isinstance(x, Sharded) and not (x.requires_grad and torch.is_grad_enabled()):
+        return x
     part = local(x)
-    state = part.grad_fn, torch.is_grad_enabled(), part.is_inference() or part._version
+    version = None if part.is_inference() else part._version
+    state = part.requires_grad, torch.is_grad_enabled(), version
     last = context.last_column_input
-    if last and last[0] is part and last[1] == state:
+    if last and last[0]() is part and last[1] == state:
         return last[2]
     if isinstance(x, Sharded):
         shared = gather_and_share(x.sharding, part)
     else:
-        shared = share(context.group, x) if x.requires_grad else x
-    if not (part.is_inference() or isinstance(part, torch.nn.Parameter)):
-        context.last_column_input = part, state, shared
+        shared = share(context.group, x)
+    if version is not None and not isinstance(part, torch.nn.Parameter):
+        context.last_column_input = weakref.ref(part, context.forget_input), state, shared
     return shared
 
 
 def _add_up_rows(terms: Tensor, context: Context) -> Tensor:
     """The ranks' sum: whole, or with sequence parallelism split over a dimension of tokens."""
-    context.last_column_input = None
+    context.forget_input()
     ranks = context.group.size
     dims = [dim for dim in range(-terms.ndim, -1) if terms.shape[dim] >= ranks]
     if not context.sequence_parallel or not dims:
@@ -161,7 +166,7 @@ def _attention(
     if not isinstance(query, Sharded) or query.sharding.dim > -3 or key is None or value is None:
         return NotImplemented
     heads = key_heads = query.sharding
-    if kwargs.get("enable_gqa") and heads.dim == -3:
+    if kwargs.get("enable_gqa") and heads.dim == -3 and key.shape[-3] > 1:
         times = query.shape[-3] // key.shape[-3]
         key_heads = heads.moved(-3, heads.owners[::times])
         if stretch(key_heads.owners, times) != heads.owners or key.shape[-3] != value.shape[-3]:
@@ -192,10 +197,10 @@ def _cross_entropy(
     if not usual or any(option is not None for option in old.values()):
         return NotImplemented
     layout, group = logits.sharding.moved(-1), logits.sharding.context.group
-    layout.context.last_column_input = None
+    layout.context.forget_input()
     scores = local(logits).movedim(1, -1).flatten(0, -2)
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    scores = scores - group.all_reduce(scores.detach().amax(-1), ReduceOp.MAX).unsqueeze(-1)
+    scores = scores - extreme(group, scores.detach().amax(-1), ReduceOp.MAX).unsqueeze(-1)
 
     labels = whole(target).flatten()
     ignored = labels == ignore_index
@@ -228,6 +233,6 @@ def _argmax(func: Any, x: Sharded, dim: int | None = None, keepdim: bool = False
     layout, group = x.sharding, x.sharding.context.group
     best, place = local(x).detach().max(dim, keepdim)
     own = (local_indices(layout.owners, group.rank, torch.device("cpu")) >= 0).nonzero().flatten()
-    beaten = best < group.all_reduce(best.contiguous().clone(), ReduceOp.MAX)
+    beaten = best < extreme(group, best, ReduceOp.MAX)
     index = own.to(place.device)[place].masked_fill(beaten, len(layout.owners))
-    return group.all_reduce(index.contiguous(), ReduceOp.MIN)
+    return extreme(group, index, ReduceOp.MIN)

@@ -26,6 +26,9 @@ class Context:
     last_column_input: tuple[Any, ...] | None = None
     reported: set[str] = field(default_factory=set)
 
+    def forget_input(self, *_: object) -> None:
+        self.last_column_input = None
+
 
 class Layout(NamedTuple):
     """Rank `owners[i]` holds index i of `dim`, and every rank holds some.
@@ -109,11 +112,29 @@ def local_indices(owners: bytes, rank: int, device: torch.device) -> Tensor:
         return torch.where(held, held.cumsum(0) - 1, -1).to(device)
 
 
+def _only_shapes(group: Group, tensor: Tensor) -> bool:
+    """Whether this stands for another stage's work, in which the other ranks take no part."""
+    return group.is_silent or getattr(tensor, "is_absent", False)
+
+
+def extreme(group: Group, tensor: Tensor, op: Any) -> Tensor:
+    """The ranks' greatest or least values, with no gradient."""
+    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+    return copy if _only_shapes(group, tensor) else group.all_reduce(copy, op)
+
+
 def _same(_: object, tensor: Tensor) -> Tensor:
     return tensor
 
 
 def _sum(group: Group, tensor: Tensor) -> Tensor:
+    if _only_shapes(group, tensor):
+        return tensor.clone()
+    if group.size == 2 and tensor.is_cpu:  # One swap takes half the time of gloo's ring.
+        pair = tensor.new_empty(2, *tensor.shape)
+        pair[group.rank].copy_(tensor)
+        group.start_all_gather(pair).wait()
+        return pair[0] + pair[1]
     return group.all_reduce(tensor.clone(memory_format=torch.contiguous_format))
 
 
@@ -129,7 +150,10 @@ def _slots(layout: Layout, like: Tensor) -> Tensor:
 
 
 def _gather(layout: Layout, part: Tensor) -> Tensor:
-    group, dim, slots = layout.context.group, layout.dim, _slots(layout, part)
+    group, dim = layout.context.group, layout.dim
+    if _only_shapes(group, part):
+        return part.narrow(dim, 0, 1).expand(layout.resized(part.shape, len(layout.owners))).clone()
+    slots = _slots(layout, part)
     slots[group.rank].narrow(dim, 0, part.shape[dim]).copy_(part)
     group.start_all_gather(slots).wait()
     pieces = [slots[run.owner].narrow(dim, run.offset, run.length) for run in runs(layout.owners)]
@@ -137,7 +161,10 @@ def _gather(layout: Layout, part: Tensor) -> Tensor:
 
 
 def _sum_and_take(layout: Layout, whole: Tensor) -> Tensor:
-    group, dim, slots = layout.context.group, layout.dim, _slots(layout, whole)
+    group, dim = layout.context.group, layout.dim
+    if _only_shapes(group, whole):
+        return _take(layout, whole)
+    slots = _slots(layout, whole)
     for owner, start, offset, length in runs(layout.owners):
         slots[owner].narrow(dim, offset, length).copy_(whole.narrow(dim, start, length))
     group.start_reduce_scatter(slots).wait()

@@ -168,7 +168,7 @@ def _split(func: Any, x: Sharded, sizes: Any, dim: int = 0) -> Any:
 
 
 def _dims_indexed(entry: Any) -> int:
-    if isinstance(entry, Tensor) and entry.dtype == torch.bool:
+    if isinstance(entry, Tensor) and entry.dtype in (torch.bool, torch.uint8):
         return entry.ndim
     return int(entry is not None and entry is not ...)
 

@@ -30,8 +30,9 @@ _MUTATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
 
 def functions(names: str) -> list[Any]:
     """Whatever has one of these names in torch, Tensor or F, as `__torch_function__` sees it."""
+    found: list[Any]
     found = [getattr(home, name, None) for name in names.split() for home in (torch, Tensor, F)]
-    getters = [each.__get__ for each in found if inspect.isdatadescriptor(each)]
+    getters = [each.__get__ for each in found if hasattr(each, "__set__")]
     return [each for each in found if inspect.isroutine(each)] + getters
 
 
@@ -75,7 +76,9 @@ class Sharded(Tensor):
         return _run_whole(func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Reached from C++ only, below autograd: by saved tensors and by returned gradients."""
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             return _bare(args[0]._part.detach(), args[0].sharding)
@@ -86,7 +89,7 @@ class Sharded(Tensor):
         )
         return func(*args, **(kwargs or {}))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         # Printing on one rank must not start a collective.
         return f"Sharded(shape={tuple(self.shape)}, dim={self.sharding.dim}, part={self._part})"
 

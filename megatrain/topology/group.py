@@ -62,6 +62,10 @@ class Group:
             dist.destroy_process_group(handle)
         self.device_handle = self.host_handle = None
 
+    @property
+    def is_silent(self) -> bool:
+        return self._alone
+
     def handle(self, tensor: Tensor) -> Any:
         return self.host_handle if tensor.is_cpu else self.device_handle
 

@@ -2,12 +2,14 @@
 
 import copy
 from collections import Counter
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
 
 import torch
 from torch import nn
 
-from megatrain.tensor_parallel import apply_plan, whole
-from megatrain.topology import ParameterRecord, Topology
+from megatrain.tensor_parallel import apply_plan, layout, whole
+from megatrain.topology import Group, ParameterRecord, Topology
 
 
 def tensor_group():
@@ -28,29 +30,34 @@ def split(model, shard, group, sequence_parallel=False):
     return records
 
 
-def count_exchanges(group):
+@contextmanager
+def counted_exchanges():
+    """The number of collectives, and of those among them that gather or scatter a tensor."""
     counts = Counter()
 
-    def counting(kind):
-        method = getattr(type(group), f"start_{kind}")
-        return lambda *args: (counts.update([kind]), method(group, *args))[1]
+    def counting(home, name, kind):
+        real = getattr(home, name)
+        return patch.object(home, name, lambda *args: (counts.update([kind]), real(*args))[1])
 
-    for kind in ("all_reduce", "all_gather", "reduce_scatter"):
-        setattr(group, f"start_{kind}", counting(kind))
-    return counts
+    with ExitStack() as stack:
+        for name in ("start_all_reduce", "start_all_gather", "start_reduce_scatter"):
+            stack.enter_context(counting(Group, name, "collectives"))
+        stack.enter_context(counting(layout, "_slots", "gathers"))
+        yield counts
 
 
 def compare(plain, shard, run, group, sequence_parallel=False, tolerance=1e-11):
     """Check the output of `run(model)` and all gradients; return the exchanges that it took."""
     model = copy.deepcopy(plain)
     records = split(model, shard, group, sequence_parallel)
-    counts, outputs = count_exchanges(group), []
+    outputs = []
     for each in (plain, model):
         each.zero_grad()
         torch.manual_seed(1)
-        outputs.append(whole(run(each)))
-        if outputs[-1].requires_grad:
-            outputs[-1].backward(torch.rand(outputs[-1].shape, dtype=outputs[-1].dtype))
+        with counted_exchanges() as counts:
+            outputs.append(whole(run(each)))
+            if outputs[-1].requires_grad:
+                outputs[-1].backward(torch.rand(outputs[-1].shape, dtype=outputs[-1].dtype))
     close = {"rtol": tolerance, "atol": tolerance, "equal_nan": True}
     torch.testing.assert_close(outputs[1], outputs[0], **close)
     expected = {

@@ -30,7 +30,7 @@ def test_unmodified_models_are_exact_with_the_fewest_exchanges(pool, name):
     # Each block takes two all-reduces each way; the embedding, the head and the loss take four.
     least = 2 * 4 + 4 + (2 * 2 if name == "qwen3" else 0)  # Qwen3 sums its heads' norm gradients.
     assert pool.run(2, exchanges, name)[0] == dict.fromkeys(
-        ["sdpa", "eager"], {"all_reduce": least}
+        ["sdpa", "eager"], {"collectives": least}
     )
 
 

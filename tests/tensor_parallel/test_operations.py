@@ -92,9 +92,14 @@ def gradient_penalty(m):
 def edited_between_columns(m):
     x = m.first(X)
     with torch.no_grad():
-        before = m.up(x)
-    between = m.up(x)
-    return before + between + m.up(x + 1)
+        total = m.up(x) + m.up(x.mul_(2))
+    return total + m.up(x) * m.up(x)
+
+
+def needs_a_gradient_later(m):
+    x = X.clone()
+    m.up(x)
+    return torch.autograd.grad(m.up(x.requires_grad_()).sum(), x)[0]
 
 
 def entropy(**options):
@@ -158,6 +163,10 @@ OTHERS = {
     "no tokens": lambda m: F.cross_entropy(m.head(X[0, :0]), IDS[0, :0], reduction="sum"),
     "added to whole": added_to_whole,
     "hook": hooked,
+    "needs a gradient later": needs_a_gradient_later,
+    "one key head": lambda m: F.scaled_dot_product_attention(
+        m.heads(), *[m.first(X)[:, None, :, :2]] * 2, enable_gqa=True
+    ),
     "second derivative": gradient_penalty,
     "argmax": lambda m: m.logits().clamp(max=1).argmax(-1) + m.logits().argmax(),
     "top": lambda m: m.logits().topk(3).values,
@@ -200,7 +209,7 @@ def test_operations_equal_plain_pytorch(pool, cases, ranks, sequence_parallel):
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_e4_cross_entropy_over_101_words_never_gathers(pool, ranks):
     for exchanges in pool.run(ranks, check_all, "ENTROPIES", False)[0].values():
-        assert exchanges == {"all_reduce": 4}
+        assert exchanges == {"collectives": 4}
 
 
 def misuse():
