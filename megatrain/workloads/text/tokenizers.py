@@ -14,7 +14,7 @@ from megatrain.workloads.hub import find_file, needing_extra
 
 SENTENCEPIECE_FILE = "tokenizer.model"
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", SENTENCEPIECE_FILE)
-_FILES = (*_VOCABULARIES, "tokenizer_config.json")
+_SETTINGS_FILE = "tokenizer_config.json"
 _SPECIAL = ("[CLS]", "[SEP]", "[MASK]")
 
 
@@ -101,7 +101,7 @@ class WordPieces(Tokenizer):
 
 
 def _from_word_list(files: Mapping[str, bytes], tokenizers: Any) -> Any:
-    settings = json.loads(files.get("tokenizer_config.json", b"{}"))
+    settings = json.loads(files.get(_SETTINGS_FILE, b"{}"))
     words = files["vocab.txt"].decode("utf-8-sig").removesuffix("\n").split("\n")
     return tokenizers.BertWordPieceTokenizer(
         {word.removesuffix("\r"): number for number, word in enumerate(words)},
@@ -113,7 +113,7 @@ def _from_word_list(files: Mapping[str, bytes], tokenizers: Any) -> Any:
 
 def from_files(files: Mapping[str, bytes], source: str) -> Tokenizer | None:
     """The tokenizer among `files`, if there is one. `source` names them in errors."""
-    files = {name: files[name] for name in _FILES if name in files}
+    files = {name: files[name] for name in (*_VOCABULARIES, _SETTINGS_FILE) if name in files}
     kind = next((name for name in _VOCABULARIES if name in files), None)
     try:
         if kind is None:
@@ -133,11 +133,13 @@ def load(name: str, key: str) -> Tokenizer:
     path = Path(name).expanduser()
     if path.is_file():
         kind = {".json": "tokenizer.json", ".txt": "vocab.txt"}.get(path.suffix, SENTENCEPIECE_FILE)
-        settings = find_file(str(path.parent.absolute()), "tokenizer_config.json", key)
-        paths = {kind: path, "tokenizer_config.json": settings}
+        paths, home = {kind: path}, str(path.parent.absolute())
     else:
-        paths = {file: find_file(name, file, key) for file in _FILES}
-    files = {file: path.read_bytes() for file, path in paths.items() if path}
+        found = ({kind: file} for kind in _VOCABULARIES if (file := find_file(name, kind, key)))
+        paths, home = next(found, {}), name
+    if paths and (settings := find_file(home, _SETTINGS_FILE, key)):
+        paths[_SETTINGS_FILE] = settings
+    files = {kind: file.read_bytes() for kind, file in paths.items()}
     if tokenizer := from_files(files, f"{key}: {name}"):
         return tokenizer
     raise UserError(
