@@ -5,6 +5,7 @@ memory is reserved but never touched: each operation that would write to it is r
 and a parameter is made by replaying the few that it depends on.
 """
 
+import ctypes
 import gc
 import mmap
 import random
@@ -124,6 +125,12 @@ class _Recorder(TorchDispatchMode):
         if tensor.layout != torch.strided or tensor.untyped_storage() not in self.unfilled:
             return None
         storage = tensor.untyped_storage()
+        if ctypes.string_at(storage.data_ptr(), len(_UNWRITTEN)) != _UNWRITTEN:
+            raise UserError(
+                f"The model's function wrote to a tensor of shape {list(tensor.shape)} from "
+                "another thread or through a pointer, which cannot be recorded. Pass the built "
+                "model, or load its values with weights=."
+            )
         block, step = self.unfilled[storage]
         geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
         return _View(block, storage.nbytes(), tensor.dtype, geometry, step)
@@ -139,7 +146,8 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.is_view or torch.Tag.inplace_view in func.tags:
-            self.fill(args if func.__name__.startswith("resize") else ())
+            if func.__name__.startswith(("resize", "_conj", "_neg")):  # More than a _View can tell.
+                self.fill(args)
             return func(*args, **kwargs)
         written = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
         if written == ["self"] and isinstance(args[0], Tensor):
@@ -269,11 +277,6 @@ def _take_parameters(model: nn.Module, recorder: _Recorder) -> dict[str, _View |
         sources[name] = view or parameter.detach()
         if view:
             _history(view, recorder.seed, name)
-            if bytes(parameter.untyped_storage()[: len(_UNWRITTEN)].tolist()) != _UNWRITTEN:
-                raise UserError(
-                    f"The model's function wrote to '{name}' from another thread or through a "
-                    "pointer, which cannot be recorded. Pass the built model, or use weights=."
-                )
         if parameter not in stand_ins:
             meta = torch.empty_like(parameter, device="meta")
             stand_ins[parameter] = nn.Parameter(meta, parameter.requires_grad)

@@ -150,12 +150,32 @@ def test_hugging_face_from_a_config_and_from_a_folder(tmp_path):
     torch.testing.assert_close(weights, dict(plain.double().named_parameters()), rtol=0, atol=0)
 
 
+def test_a_new_head_on_loaded_weights_is_drawn(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    plain = transformers.BertModel(
+        transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    )
+    plain.save_pretrained(tmp_path)
+
+    def function():
+        model = transformers.BertForTokenClassification.from_pretrained(tmp_path, num_labels=20)
+        model.resize_token_embeddings(60, mean_resizing=False)
+        return model
+
+    weights = drawn(function)[1]
+    words = weights["bert.embeddings.word_embeddings.weight"]
+    assert torch.equal(words[:50], plain.embeddings.word_embeddings.weight)
+    for fresh in (words[50:], weights["classifier.weight"]):
+        assert fresh.std().item() == pytest.approx(0.02, rel=0.15)
+
+
 def written_by_a_thread():
     model = nn.Linear(3, 3)
     thread = threading.Thread(target=model.bias.data.fill_, args=(1.0,))
     thread.start()
     thread.join()
-    return model
+    return model.double()
 
 
 def kept_in_a_list():
@@ -167,7 +187,7 @@ def kept_in_a_list():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (written_by_a_thread, "'bias' from another thread"),
+        (written_by_a_thread, r"shape \[3\] from another thread"),
         (kept_in_a_list, "'model.both' holds a parameter"),
         (lambda: nn.Linear(3, 3, device="meta"), "'weight' on the meta device"),
         (lambda: None, "returned NoneType"),
