@@ -40,13 +40,8 @@ def main(files: RankFiles) -> None:
         _fail(files, error)
 
 
-def started_by_another_launcher() -> bool:
-    """Whether this process is already one of the ranks of `torchrun` or `srun`."""
-    return "TORCHELASTIC_RUN_ID" in os.environ or os.getenv("SLURM_STEP_NUM_TASKS", "1") != "1"
-
-
 def run_in_place(config: "Config", arguments: Sequence[str]) -> None:
-    """Be one rank of a job that another launcher started."""
+    """Be one rank of a job that `torchrun` or `srun` started."""
     from megatrain.config.environment import CONFIG_VARIABLE, find_place
     from megatrain.launch.environment import own_variables
 

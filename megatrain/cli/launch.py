@@ -31,6 +31,7 @@ def launch(
 ) -> None:
     """Run the job that CONFIG describes, here or on a cluster."""
     from megatrain import rank
+    from megatrain.config.environment import is_started_as_rank
     from megatrain.launch.dry_run import describe
     from megatrain.launch.job import run_job
     from megatrain.launch.plan import make_plan
@@ -43,7 +44,7 @@ def launch(
             f"{arguments[0]!r} would go to a script, but this config runs a workload. "
             "To change a setting, write --set section.key=VALUE."
         )
-    if rank.started_by_another_launcher() and not dry_run:
+    if is_started_as_rank() and not dry_run:
         rank.run_in_place(config, arguments)
         return
     plan = make_plan(config, hostsfile, include, exclude)

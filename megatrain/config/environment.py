@@ -22,9 +22,19 @@ class Place:
 
 def find_place() -> Place:
     """Read torch's variables, setting them first from SLURM's under a bare `srun`."""
-    if "RANK" not in os.environ and _number("SLURM_STEP_NUM_TASKS", 1) > 1:
+    if "RANK" not in os.environ and _is_slurm_task():
         _adopt_slurm_step()
     return Place(_number("RANK", 0), _number("LOCAL_RANK", 0), _number("WORLD_SIZE", 1))
+
+
+def is_started_as_rank() -> bool:
+    """Whether `torchrun` or `srun` has started this process as one of a job's ranks."""
+    return "TORCHELASTIC_RUN_ID" in os.environ or _is_slurm_task()
+
+
+def _is_slurm_task() -> bool:
+    # A shell from `srun --pty` is a task too, but what is typed into it runs only once.
+    return _number("SLURM_STEP_NUM_TASKS", 1) > 1 and "SLURM_PTY_PORT" not in os.environ
 
 
 def _number(name: str, default: int) -> int:

@@ -18,6 +18,16 @@ def adopt_orphans() -> None:
     _prctl(_SET_CHILD_SUBREAPER, 1)
 
 
+def reap_orphans(but: set[int]) -> None:
+    """Collect adopted processes that have ended. Others wait for the children in `but`."""
+    with suppress(ChildProcessError):
+        while sys.platform == "linux":
+            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if ended is None or ended.si_pid in but:
+                return
+            os.waitpid(ended.si_pid, 0)
+
+
 def die_with_parent(parent: int) -> None:
     _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     if os.getppid() != parent:  # it went before the request was made

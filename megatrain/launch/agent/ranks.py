@@ -81,6 +81,7 @@ class Rank:
             stderr=errors[1],
             start_new_session=True,
         )
+        self.pid = self._process.pid
         for writing in {output[1], errors[1]}:
             os.close(writing)
         self._streams = {output[0]: _STDOUT, errors[0]: _STDERR}
@@ -133,7 +134,7 @@ class Rank:
         beats, waits = heartbeat.LAYOUT.unpack(os.pread(self._heartbeat, heartbeat.LAYOUT.size, 0))
         stopped = False
         with suppress(psutil.Error):
-            stopped = psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+            stopped = psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
         return self.number, beats, waits > 0, stopped
 
     def send_signal(self, number: int) -> None:

@@ -34,12 +34,14 @@ class Session:
         self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._sending = threading.Lock()
         self._starting = threading.Lock()
+        self._ending = False
         self._patience: float | None = None
         self._check: HostCheck | None = None
         self._slots: list[int] = []
         self._ranks: list[Rank] = []
 
     def serve(self) -> NoReturn:
+        lifetime.adopt_orphans()
         _in_background(self._listen)
         _in_background(self._pulse)
         for number in FORWARDED_SIGNALS:
@@ -48,6 +50,7 @@ class Session:
         while True:
             with suppress(queue.Empty):  # waking lets a signal that hit another thread be handled
                 self._obey(self._orders.get(timeout=wire.PULSE_SECONDS))
+            lifetime.reap_orphans(but={rank.pid for rank in self._running()})
 
     def _obey(self, order: Message) -> None:
         match order["kind"]:
@@ -86,7 +89,7 @@ class Session:
         # Once the launcher has gone, the listening thread ends the agent.
         with self._sending, suppress(OSError):
             for fragment in wire.to_fragments(message):
-                while fragment:
+                while fragment and not self._ending:
                     fragment = fragment[os.write(1, fragment) :]
 
     def _pulse(self) -> None:
@@ -120,8 +123,9 @@ class Session:
 
     def _end(self) -> NoReturn:
         try:
+            self._ending = True  # the deaths that follow are no news
             self._starting.acquire(timeout=5)
-            lifetime.kill_descendants(os.getpid())
+            lifetime.end_descendants()
             shutil.rmtree(self._folder, ignore_errors=True)
             if self._check is not None:
                 self._check.clear_away()
