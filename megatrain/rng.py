@@ -7,11 +7,9 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 
 def derive(*keys: object) -> int:
@@ -28,24 +26,22 @@ def generator(device: torch.device) -> torch.Generator:
     return torch.default_generator
 
 
-@dataclass
-class _Stream:
-    address: int = 0
-    regions: int = 0
-    outside_region: tuple[torch.Generator, Tensor] | None = None
-
-
-_stream = _Stream()
-
-
 def seed(device: torch.device, *keys: object) -> None:
     """Move torch's and NumPy's global generators to the address `keys`."""
-    _stream.address, _stream.regions, _stream.outside_region = derive(*keys), 0, None
+    move_to(device, derive(*keys))
+
+
+def address() -> int:
+    """Where the generators were last moved to."""
+    return torch.default_generator.initial_seed()
+
+
+def move_to(device: torch.device, address: int) -> None:
     # torch.manual_seed would also visit every kind of accelerator, which takes far longer.
-    torch.default_generator.manual_seed(_stream.address)
+    torch.default_generator.manual_seed(address)
     if device.type != "cpu":
-        generator(device).manual_seed(_stream.address)
-    np.random.seed(_stream.address >> 31)
+        generator(device).manual_seed(address)
+    np.random.seed(address >> 31)
 
 
 @contextmanager
@@ -60,19 +56,3 @@ def preserved(device: torch.device) -> Iterator[None]:
             each.set_state(state)
         np.random.set_state(numpy_state)
         random.setstate(python_state)
-
-
-def enter_split_region(rank: int, device: torch.device) -> None:
-    """Give this rank of a tensor group fresh draws of its own, until `leave_split_region`."""
-    if _stream.outside_region is None:
-        shared = generator(device)
-        _stream.outside_region = shared, shared.get_state()
-        _stream.regions += 1
-        shared.manual_seed(derive(_stream.address, _stream.regions, rank))
-
-
-def leave_split_region() -> None:
-    if _stream.outside_region is not None:
-        shared, state = _stream.outside_region
-        shared.set_state(state)
-        _stream.outside_region = None

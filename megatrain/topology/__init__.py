@@ -1,7 +1,7 @@
 """Which ranks work together, and which part of each parameter a rank holds."""
 
 from megatrain.topology.group import Group, Pending
-from megatrain.topology.mesh import Topology, world_size
+from megatrain.topology.mesh import Topology, default_device, world_size
 from megatrain.topology.records import BucketShard, ParameterRecord, Piece, Segment, Split
 
 __all__ = [
@@ -13,5 +13,6 @@ __all__ = [
     "Segment",
     "Split",
     "Topology",
+    "default_device",
     "world_size",
 ]

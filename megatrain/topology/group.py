@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatrain import heartbeat
+from megatrain import heartbeat, trees
+from megatrain.errors import UserError
 
 
 class Pending:
@@ -69,8 +70,11 @@ class Group:
     def handle(self, tensor: Tensor) -> Any:
         return self.host_handle if tensor.is_cpu else self.device_handle
 
+    def _idle(self, tensor: Tensor) -> bool:
+        return self._alone or not tensor.numel() or getattr(tensor, "is_absent", False)
+
     def start_all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Pending:
-        if self._alone:
+        if self._idle(tensor):
             return Pending()
         return Pending([dist.all_reduce(tensor, op, self.handle(tensor), async_op=True)])
 
@@ -80,13 +84,13 @@ class Group:
         return tensor
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
-        if not self._alone and tensor.numel():
+        if not self._idle(tensor):
             Pending([dist.broadcast(tensor, self.ranks[source], self.handle(tensor), True)]).wait()
         return tensor
 
     def start_all_gather(self, whole: Tensor) -> Pending:
         """Fill contiguous `whole`, of `size` equal parts, in which each rank has set its own."""
-        if self._alone or not whole.numel():
+        if self._idle(whole):
             return Pending()
         parts = whole.view(self.size, -1)
         handle = self.handle(whole)
@@ -100,7 +104,7 @@ class Group:
 
     def start_reduce_scatter(self, whole: Tensor) -> Pending:
         """Sum contiguous `whole`, of `size` equal parts; only this rank's part gets the result."""
-        if self._alone or not whole.numel():
+        if self._idle(whole):
             return Pending()
         parts = whole.view(self.size, -1)
         handle = self.handle(whole)
@@ -114,6 +118,17 @@ class Group:
         works = [handle.recv([part], index, 0) for index, part in zip(others, arrived, strict=True)]
         works += [handle.send([parts[index]], index, 0) for index in others]
         return Pending(works, lambda: [parts[self.rank].add_(part) for part in arrived])
+
+    def send_bytes(self, data: Tensor, peer: int) -> Pending:
+        frames = (torch.tensor([len(data)], device="cpu"), data)
+        return Pending([self.host_handle.send([frame], peer, 0) for frame in frames])
+
+    def receive_bytes(self, peer: int) -> Tensor:
+        size = torch.empty(1, dtype=torch.int64, device="cpu")
+        self.host_handle.recv([size], peer, 0).wait()
+        data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
+        self.host_handle.recv([data], peer, 0).wait()
+        return data
 
     def barrier(self) -> None:
         self.all_reduce(torch.zeros(1))
@@ -133,3 +148,18 @@ class Group:
     def all_gather_json(self, value: Any) -> list[Any]:
         """Every rank's `value`, in rank order. JSON, because no pickle passes between ranks."""
         return [json.loads(data) for data in self.all_gather_bytes(json.dumps(value).encode())]
+
+    def all_gather_trees(self, tree: Any) -> list[Any]:
+        """Every rank's tensors, scalars and containers, with the tensors on the CPU."""
+        try:
+            packed = trees.pack(trees.describe(tree), list(trees.tensors(tree)))
+        except trees.Indescribable as error:
+            raise UserError(
+                f"A {error} cannot pass between ranks. Use tensors, numbers, strings and None, in "
+                "tuples, lists, dicts and dataclasses."
+            ) from None
+        gathered = []
+        for data in self.all_gather_bytes(packed.numpy().tobytes()):
+            description, values = trees.unpack(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+            gathered.append(trees.filled(description, [value.clone() for value in values]))
+        return gathered

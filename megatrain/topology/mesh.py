@@ -4,7 +4,9 @@ import atexit
 import os
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -72,10 +74,22 @@ class Topology:
             device = dist.new_group(ranks, backend="nccl") if self.device.type == "cuda" else host
             if self.rank in ranks:
                 own = Group(ranks, ranks.index(self.rank), device, host)
+        _keep_gloo_from_preempting()
         if own.size > 1 and self.device.type == "cuda":
             # NCCL connects on first use, and that use must involve every rank of the group.
             own.all_reduce(torch.zeros(1, device=self.device))
         return own
+
+
+def _keep_gloo_from_preempting() -> None:
+    """On a shared core, gloo's event thread would preempt the holder of its lock, and then spin.
+
+    That adds a time slice to each message: milliseconds, where the message takes a tenth of one.
+    """
+    for thread in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):
+            if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def world_size() -> int:

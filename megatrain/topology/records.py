@@ -46,6 +46,13 @@ class ParameterRecord:
         return self.names[0]
 
     @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
     def local_shape(self) -> tuple[int, ...]:
         """The shape on this rank of the tensor group."""
         if self.split is None:

@@ -1,0 +1,207 @@
+"""Tensors that have a shape and no values: they stand for what another rank holds.
+
+Whatever is computed from an absent tensor is absent too, and reading one raises. A meta tensor
+would not do: some operations accept one beside real tensors, and return garbage.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
+
+from megatrain.errors import UserError
+
+aten = torch.ops.aten
+# These take only a dtype, a device and maybe a shape from their argument, so their result is real.
+_FACTORIES = {
+    *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like),
+    *(aten.rand_like, aten.randn_like, aten.randint_like),
+    *(aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full),
+}
+_DATA_DEPENDENT = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+
+
+class AbsentRead(UserError):
+    """Code needed the values of a tensor that is not on this rank."""
+
+    def __init__(self, origins: Iterable[object] = ()) -> None:
+        self.origins = set(origins)
+        source = ", ".join(sorted({str(origin) for origin in self.origins})[:3]) or "a tensor"
+        super().__init__(
+            f"The values of {source} are not on this rank: pipeline stages and ZeRO stage 3 "
+            "hold a block's weights only where and while it runs. Use them inside their block, "
+            "and read weights with engine.full_state_dict()."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AbsentRead, ([str(origin) for origin in self.origins],)
+
+
+class Absent(Tensor):
+    """`origins` says what it was computed from. Views share the set, as they would share memory."""
+
+    origins: set[Any]
+    is_absent = True
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(
+        cls,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        origins: set[Any],
+        strides: Sequence[int] | None = None,
+    ) -> "Absent":
+        tensor = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+        tensor.origins = origins
+        return tensor
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Absent({list(self.shape)}, {self.dtype})"
+
+    def _read(self, *args: Any, **kwargs: Any) -> Any:
+        raise AbsentRead(self.origins)
+
+    tolist = numpy = __array__ = __dlpack__ = _read
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return propagate(func, args, kwargs or {}, origins_of)
+
+
+def origins_of(tensor: Tensor) -> set[Any] | None:
+    return tensor.origins if isinstance(tensor, Absent) else None
+
+
+def operands(args: Iterable[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from (item for item in value if isinstance(item, Tensor))
+
+
+def written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that an operation changes in place."""
+    if not func._schema.is_mutable:
+        return []
+    values = [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(func._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    return list(operands(values, {}))
+
+
+def propagate(
+    func: Any, args: Any, kwargs: dict[str, Any], origins: Callable[[Tensor], set[Any] | None]
+) -> Any:
+    """The result of an operation of which some operands, those with `origins`, have no values."""
+    inputs = list(operands(args, kwargs))
+    sources = set().union(*(origins(tensor) or () for tensor in inputs))
+    is_factory = func.overloadpacket in _FACTORIES
+    if is_factory or torch.Tag.nondeterministic_seeded in func.tags:
+        # Really drawn, so that later draws agree with those of the rank that has the values.
+        real = _convert((args, kwargs), lambda t: t if origins(t) is None else _blank(t))
+        drawn = func(*real[0], **real[1])
+        if is_factory:
+            return drawn
+    if torch.Tag.inplace_view in func.tags:
+        shape = _shapes(func, args, kwargs, origins, sources)
+        moved = Absent(shape.shape, shape.dtype, args[0].device, sources, shape.strides)
+        return return_and_correct_aliasing(func, args, kwargs, moved)
+    targets = written(func, args, kwargs)
+    for target in targets:
+        if isinstance(target, Absent):
+            target.origins |= sources
+    if targets and all(result.alias_info for result in func._schema.returns):
+        return (
+            None if not func._schema.returns else targets[0] if len(targets) == 1 else (*targets,)
+        )
+    if func.is_view and isinstance(args[0], Absent):
+        sources = args[0].origins
+    device = kwargs.get("device") or next((t for t in inputs if not t.is_cpu), inputs[0]).device
+
+    def absent(shape: Any) -> Any:
+        if not isinstance(shape, _Shape):
+            return type(shape)(map(absent, shape)) if isinstance(shape, list | tuple) else shape
+        shared = sources if func.is_view else set(sources)
+        return Absent(shape.shape, shape.dtype, device, shared, shape.strides)
+
+    return absent(_shapes(func, args, kwargs, origins, sources))
+
+
+class _Shape(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class _Number(NamedTuple):
+    """Keeps 1, 1.0 and True apart in the cache: they give results of different dtypes."""
+
+    value: Any
+    kind: type
+
+
+def _shapes(
+    func: Any, args: Any, kwargs: dict[str, Any], origins: Callable[[Tensor], Any], sources: Any
+) -> Any:
+    def key(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return _Shape(tuple(value.shape), value.stride(), value.dtype)
+        if isinstance(value, list | tuple):
+            return tuple(map(key, value))
+        return _Number(value, type(value)) if isinstance(value, int | float) else value
+
+    if func is aten.index.Tensor:
+        args = (args[0], [part for index in args[1] for part in _positions(index, origins)])
+    try:
+        named = tuple((name, key(value)) for name, value in kwargs.items() if name != "generator")
+        return _run_on_meta(func, key(args), named)
+    except (RuntimeError, NotImplementedError) as error:
+        if isinstance(error, NotImplementedError) or any(t in func.tags for t in _DATA_DEPENDENT):
+            raise AbsentRead(sources) from None
+        raise
+
+
+def _positions(index: Tensor | None, origins: Callable[[Tensor], Any]) -> Sequence[Any]:
+    """A real mask as the positions that it picks, whose number is then a matter of shape."""
+    if index is None or index.dtype != torch.bool or origins(index) is not None:
+        return [index]
+    return index.nonzero().unbind(1)
+
+
+@lru_cache(maxsize=4096)
+def _run_on_meta(func: Any, args: Any, named: Any) -> Any:
+    def meta(value: Any) -> Any:
+        if isinstance(value, _Shape):
+            return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
+        if isinstance(value, _Number):
+            return value.value
+        if isinstance(value, torch.device):
+            return torch.device("meta")
+        return list(map(meta, value)) if isinstance(value, tuple) else value
+
+    with _disable_current_modes():
+        result = func(*meta(args), **{name: meta(value) for name, value in named})
+    return _convert(result, lambda t: _Shape(tuple(t.shape), t.stride(), t.dtype))
+
+
+def _blank(like: Tensor) -> Tensor:
+    # Ones are a valid probability, weight and deviation for any distribution.
+    blank = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+    return blank.fill_(1) if 0 not in like.stride() else torch.ones_like(blank)
+
+
+def _convert(value: Any, function: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: _convert(item, function) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_convert(item, function) for item in value)
+    return value

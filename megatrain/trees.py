@@ -1,0 +1,164 @@
+"""Nested containers of tensors: walking them, and writing their structure as JSON."""
+
+import copy
+import dataclasses
+import hashlib
+import json
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Description = Sequence[Any]
+"""A tree without its tensors' values, as nested tuples (or, after JSON, lists)."""
+
+_SCALARS = (bool, int, float, str, type(None))
+_LENGTH = struct.Struct("<q")
+_ALIGNMENT = 64
+# A description names a class, but only one that this process has met is ever built from it.
+_classes: dict[str, type] = {}
+
+
+class Indescribable(Exception):
+    """A tree holds `value` at `path`, and it is no tensor, scalar or container."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(type(value).__name__)
+        self.value, self.path = value, ""
+
+
+def _children(tree: Any) -> Mapping[Any, Any] | None:
+    if isinstance(tree, Mapping):
+        return tree
+    if isinstance(tree, tuple | list):
+        return dict(enumerate(tree))
+    if isinstance(tree, SimpleNamespace):
+        return vars(tree)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    return None
+
+
+def _build(kind: type, children: dict[Any, Any]) -> Any:
+    if issubclass(kind, Mapping):
+        return kind(**children) if dataclasses.is_dataclass(kind) else kind(children)  # type: ignore[call-arg]
+    if issubclass(kind, tuple | list):
+        return getattr(kind, "_make", kind)(list(children.values()))
+    tree = kind.__new__(kind)  # type: ignore[call-overload]
+    for name, value in children.items():
+        object.__setattr__(tree, name, value)
+    return tree
+
+
+def tensors(tree: Any) -> Iterator[Tensor]:
+    if isinstance(tree, Tensor):
+        yield tree
+    elif not isinstance(tree, _SCALARS):
+        for child in (_children(tree) or {}).values():
+            yield from tensors(child)
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """A copy of the containers with each tensor replaced. Other values are shared."""
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, _SCALARS) or (children := _children(tree)) is None:
+        return tree
+    mapped = {key: map_tensors(function, child) for key, child in children.items()}
+    if not isinstance(tree, MutableMapping) or dataclasses.is_dataclass(tree):
+        return _build(type(tree), mapped)
+    twin = copy.copy(tree)  # Keeps what a defaultdict or a tokenizer's output has besides items.
+    twin.update(mapped)
+    return twin
+
+
+def describe(tree: Any, other: Callable[[Any], Any] | None = None) -> Description:
+    """`other` stands in for values that cannot be described, where `rebuild` is not needed."""
+    if isinstance(tree, Tensor):
+        return ("tensor", tuple(tree.shape), str(tree.dtype).removeprefix("torch."), tree.is_cpu)
+    if isinstance(tree, np.generic):
+        tree = tree.item()
+    if isinstance(tree, _SCALARS):
+        return ("scalar", tree)
+    if isinstance(tree, np.ndarray) and tree.dtype.kind in "biufU":
+        return ("array", tree.shape, tree.dtype.str, tuple(tree.ravel().tolist()))
+    children = _children(tree)
+    if children is None or not all(isinstance(key, _SCALARS) for key in children):
+        if other is None:
+            raise Indescribable(tree)
+        return ("other", other(tree))
+    kind = type(tree)
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    _classes[name] = kind
+    described = []
+    for key, child in children.items():
+        try:
+            described.append((key, describe(child, other)))
+        except Indescribable as error:
+            error.path = f"[{key!r}]{error.path}"
+            raise
+    return ("tuple" if isinstance(tree, tuple | list) else "dict", name, tuple(described))
+
+
+def rebuild(description: Description, make: Callable[[Sequence[int], Any, bool], Any]) -> Any:
+    """The described tree, with `make(shape, dtype, is_cpu)` for each tensor in turn."""
+    kind, *details = description
+    if kind == "tensor":
+        return make(details[0], getattr(torch, details[1]), details[2])
+    if kind == "scalar":
+        return details[0]
+    if kind == "array":
+        return np.array(details[2], details[1]).reshape(details[0])
+    children = {key: rebuild(child, make) for key, child in details[1]}
+    plain = {"builtins.list": list}.get(details[0], tuple if kind == "tuple" else dict)
+    return _build(_classes.get(details[0], plain), children)
+
+
+def filled(description: Description, values: Iterable[Tensor]) -> Any:
+    remaining = iter(values)
+    return rebuild(description, lambda *_: next(remaining))
+
+
+def digest(tree: Any) -> str:
+    """Equal for trees that hold equal tensors."""
+    summary = hashlib.blake2b(digest_size=8)
+    for tensor in tensors(tree):
+        if tensor.layout == torch.strided:
+            summary.update(tensor.detach().cpu().reshape(-1).clone().view(torch.uint8).numpy().data)
+    return summary.hexdigest()
+
+
+def pack(header: Any, values: Sequence[Tensor]) -> Tensor:
+    """One run of bytes that holds JSON `header` and copies of `values`."""
+    text = json.dumps([header, [describe(value) for value in values]]).encode()
+    start = _aligned(_LENGTH.size + len(text))
+    packed = torch.empty(start + sum(_aligned(v.nbytes) for v in values), dtype=torch.uint8)
+    packed.numpy().data[: _LENGTH.size + len(text)] = _LENGTH.pack(len(text)) + text
+    for value in values:
+        packed[start : start + value.nbytes].view(value.dtype).view(value.shape).copy_(
+            value.detach()
+        )
+        start += _aligned(value.nbytes)
+    return packed
+
+
+def unpack(packed: Tensor) -> tuple[Any, list[Tensor]]:
+    """What `pack` was given. The tensors are views of `packed`."""
+    data = packed.numpy().data
+    (length,) = _LENGTH.unpack_from(data)
+    header, descriptions = json.loads(bytes(data[_LENGTH.size : _LENGTH.size + length]))
+    start, values = _aligned(_LENGTH.size + length), []
+    for _, shape, name, _ in descriptions:
+        dtype = getattr(torch, name)
+        size = torch.Size(shape).numel() * dtype.itemsize
+        values.append(packed[start : start + size].view(dtype).view(shape))
+        start += _aligned(size)
+    return header, values
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
