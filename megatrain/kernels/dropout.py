@@ -1,0 +1,66 @@
+"""Dropout on a CPU from raw random bits, and attention that uses it.
+
+torch draws a double from a Mersenne Twister for each element, which takes seven times as long.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_LEVELS = 2**16
+
+
+def resolves(rate: float) -> bool:
+    """Whether 16 bits an element give this rate to within 1%."""
+    return 50 <= rate * _LEVELS <= _LEVELS - 50
+
+
+def dropout(input: Tensor, rate: float) -> Tensor:
+    """The mask follows from torch's generator, by one draw, and from the shape."""
+    threshold, size = round(rate * _LEVELS), input.numel()
+    bits = np.random.SFC64(int(torch.randint(2**62, (), device="cpu"))).random_raw(-(-size // 4))
+    keep = (bits.view(np.uint16)[:size] >= threshold).view(np.uint8)
+    mask = torch.from_numpy(keep.reshape(input.shape))
+    return _Masked.apply(input, mask, _LEVELS / (_LEVELS - threshold))
+
+
+class _Masked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, mask: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(mask)
+        ctx.scale = scale
+        return torch.addcmul(input.new_zeros(()), input, mask, value=scale)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return _Masked.apply(gradient, *ctx.saved_tensors, ctx.scale), None, None
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`scaled_dot_product_attention` with dropout, which torch's fused CPU kernel lacks."""
+    if enable_gqa:
+        key, value = (t.repeat_interleave(query.size(-3) // t.size(-3), -3) for t in (key, value))
+    scale = 1 / math.sqrt(query.size(-1)) if scale is None else scale
+    # Copying the keys before the transpose moves whole rows, where matmul would move elements.
+    scores = (query * scale) @ key.contiguous().mT
+    if is_causal:
+        later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu_(1)
+        scores = scores.masked_fill_(later, -math.inf)
+    if attn_mask is None:
+        return dropout(scores.softmax(-1), dropout_p) @ value
+    if attn_mask.dtype == torch.bool:
+        attn_mask = scores.new_zeros(attn_mask.shape).masked_fill_(~attn_mask, -math.inf)
+    # As in torch, a row that may attend to nothing gives zeros.
+    return dropout(torch._safe_softmax(scores + attn_mask, -1), dropout_p) @ value

@@ -1,0 +1,194 @@
+"""Diverts a model's calls of torch functions to the tuned kernels."""
+
+import importlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.graph import _engine_run_backward
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from megatrain.kernels import dropout, precision
+from megatrain.kernels.layers import BackwardPass, Embedding, Linear, Sink
+
+_PLAIN = (Tensor, nn.Parameter)
+
+
+class TunedPath(TorchFunctionMode):
+    """`sinks` is keyed by parameters' ids. `may_defer` lets a schedule split backward in two."""
+
+    def __init__(
+        self, sinks: Mapping[int, Sink], dtype: torch.dtype, may_defer: bool, apex: bool = False
+    ) -> None:
+        super().__init__()
+        self.may_defer = may_defer
+        self._sinks, self._dtype = sinks, dtype
+        self._backward = BackwardPass()
+        self._recompute_attention = False
+        self._kernels: dict[Any, Callable[..., Any]] = {
+            F.linear: self._linear,
+            F.embedding: self._embedding,
+            F.dropout: self._dropout,
+            F.scaled_dot_product_attention: self._attention,
+        }
+        if apex:
+            self._kernels[F.layer_norm] = _apex_layer_norm
+        mixed = precision.PRODUCTS | precision.NORMS | precision.LOSSES
+        self._mixed = mixed if dtype in precision.HALF else set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(kind not in _PLAIN and _overrides(kind) for kind in types):
+            return NotImplemented  # The subclass goes first, and its own calls then come here.
+        kwargs = kwargs or {}
+        kernel = self._kernels.get(func)
+        if kernel is not None and (result := kernel(*args, **kwargs)) is not None:
+            return result
+        if func in self._mixed:
+            return precision.call(func, self._dtype, args, kwargs)
+        return func(*args, **kwargs)
+
+    def backward(
+        self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], defer: bool
+    ) -> list[Callable[[], None]]:
+        """With `defer`, give back the work on linear layers' weight gradients, undone."""
+        roots = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
+        deferred: list[Callable[[], None]] = []
+        self._backward.running, self._backward.deferred = True, deferred if defer else None
+        try:
+            if roots:
+                # torch.autograd.backward would leave this mode, which recomputed code needs.
+                _engine_run_backward(
+                    *zip(*roots, strict=True), False, False, (),
+                    allow_unreachable=True, accumulate_grad=True,
+                )  # fmt: skip
+        finally:
+            self._backward.running, self._backward.deferred = False, None
+        return deferred
+
+    def after_gradients(self, work: Callable[[], None]) -> None:
+        """Do `work` once the weight gradients that backward has passed so far really exist."""
+        self._backward.later(work)
+
+    @torch.no_grad()
+    def run_deferred(self, deferred: list[Callable[[], None]]) -> None:
+        while deferred:
+            deferred.pop(0)()
+
+    @contextmanager
+    def recomputing_attention(self, recompute: bool) -> Iterator[None]:
+        self._recompute_attention = recompute
+        try:
+            yield
+        finally:
+            self._recompute_attention = False
+
+    def _sink(self, weight: Tensor | None) -> Sink | None:
+        # A user's hook on a weight must see its gradient.
+        return None if weight is None or weight._backward_hooks else self._sinks.get(id(weight))
+
+    # Each kernel gives None to leave a call to torch.
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        sinks = self._sink(weight), self._sink(bias)
+        if not (sinks[0] and weight.dim() == 2 and _is_ordinary(input, weight)):
+            return None
+        if bias is not None and (bias.dim() != 1 or bias.dtype != weight.dtype):
+            return None
+        if input.dtype != weight.dtype:
+            if not self._mixed or input.dtype != torch.float32:
+                return None
+            input = input.to(weight.dtype)
+        if input.dim() == 2:
+            return Linear.apply(input, weight, bias, sinks, self._backward)
+        rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
+        output = Linear.apply(rows, weight, bias, sinks, self._backward)
+        return output.view(*input.shape[:-1], len(weight))
+
+    def _embedding(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+    ) -> Tensor | None:
+        sink = self._sink(weight)
+        if (
+            not sink
+            or max_norm is not None
+            or scale_grad_by_freq
+            or not _is_ordinary(input, weight)
+        ):
+            return None
+        return Embedding.apply(input, weight, padding_idx, sink, self._backward)
+
+    def _dropout(
+        self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Tensor | None:
+        if not (training and dropout.resolves(p) and _is_dense_on_cpu(input)):
+            return None
+        return input.copy_(dropout.dropout(input, p)) if inplace else dropout.dropout(input, p)
+
+    def _attention(self, *args: Any, **kwargs: Any) -> Tensor | None:
+        rate = kwargs.get("dropout_p", args[4] if len(args) > 4 else 0.0)
+        tuned = dropout.resolves(rate) and _is_dense_on_cpu(args[0] if args else kwargs["query"])
+        kernel: Any = dropout.attention if tuned else F.scaled_dot_product_attention
+
+        def attend(*args: Any) -> Tensor:
+            with torch._C.DisableTorchFunction():
+                if self._mixed:
+                    return precision.call(kernel, self._dtype, args, kwargs)
+                return kernel(*args, **kwargs)
+
+        if self._recompute_attention:
+            return checkpoint(attend, *args, use_reentrant=False)
+        return attend(*args) if tuned else None
+
+
+def _apex_layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor | None:
+    # The kernel takes raw pointers, which a rehearsal's absent values lack.
+    if weight is None or bias is None or input.is_cpu or torch._C._len_torch_dispatch_stack():
+        return None
+    if input.dtype != weight.dtype or not {type(input), type(weight)} <= set(_PLAIN):
+        return None
+    fused = importlib.import_module("apex.normalization.fused_layer_norm")
+    return fused.fused_layer_norm_affine(input, weight, bias, tuple(normalized_shape), eps)
+
+
+def _overrides(kind: type) -> bool:
+    return kind.__torch_function__ is not torch._C._disabled_torch_function_impl  # type: ignore[attr-defined]
+
+
+def _is_ordinary(input: Tensor, weight: Tensor) -> bool:
+    return (
+        type(input) in _PLAIN
+        and input.layout == torch.strided
+        and not input.is_nested
+        and weight.requires_grad
+        and torch.is_grad_enabled()
+        and not torch.is_autocast_enabled(input.device.type)
+        and not torch._C._are_functorch_transforms_active()
+        and not torch.compiler.is_compiling()
+    )
+
+
+def _is_dense_on_cpu(input: Tensor) -> bool:
+    return (
+        input.is_cpu
+        and input.is_floating_point()
+        and not input.is_nested
+        and not torch._C._are_functorch_transforms_active()
+        and not torch.compiler.is_compiling()
+    )

@@ -1,0 +1,61 @@
+"""Operations in a 16-bit run: which are done in float32, and how mixed operands are treated."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+HALF = (torch.bfloat16, torch.float16)
+PRODUCTS = {
+    *(F.linear, F.scaled_dot_product_attention, torch.einsum),
+    *(torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm),
+    *(Tensor.matmul, Tensor.__matmul__, Tensor.mm, Tensor.bmm, Tensor.addmm, Tensor.baddbmm),
+    *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+}
+NORMS = {F.layer_norm, F.rms_norm, F.group_norm, F.batch_norm, F.instance_norm}
+LOSSES = {
+    *(F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.kl_div),
+    *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
+}
+
+
+@functools.cache
+def product_dtype(dtype: torch.dtype, on_cpu: bool) -> torch.dtype:
+    """A CPU with no instructions for a 16-bit type multiplies it tens of times slower."""
+    if dtype not in HALF or not on_cpu:
+        return dtype
+    checks = ("_is_amx_fp16_supported",)
+    if dtype == torch.bfloat16:
+        checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")  # type: ignore[assignment]
+    return dtype if any(getattr(torch.cpu, name, bool)() for name in checks) else torch.float32
+
+
+def call(func: Callable[..., Any], half: torch.dtype, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a norm, a loss or a product. Buffers and masks stay float32, so operands may be mixed."""
+    operands = [a for a in _flat((*args, *kwargs.values())) if _is_float(a)]
+    dtypes = {operand.dtype for operand in operands}
+    if half not in dtypes or not dtypes <= {half, torch.float32}:
+        return func(*args, **kwargs)
+    if func in NORMS or func in LOSSES:
+        dtype = half if func in NORMS and len(dtypes) == 1 else torch.float32
+    else:
+        dtype = product_dtype(half, operands[0].is_cpu)
+
+    def cast(value: Any) -> Any:
+        if isinstance(value, list | tuple) and any(map(_is_float, value)):
+            return [cast(item) for item in value]
+        return value.to(dtype) if _is_float(value) else value
+
+    result = func(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
+    return result if func in LOSSES else result.to(half)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _flat(values: Any) -> list[Any]:
+    return [i for v in values for i in (v if isinstance(v, list | tuple) else (v,))]
