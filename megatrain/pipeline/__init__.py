@@ -1,0 +1,16 @@
+"""Runs an unmodified model, and its user's own loss, as a pipeline.
+
+Every stage runs the loss from its start, with stand-ins for the modules of other stages:
+
+- `anatomy` finds the blocks, and diverts the calls of a model's modules;
+- `rehearsal` runs the loss without values, and `route` works out from that what must be sent;
+- `chunk` runs it for real, as far as the stage's last module;
+- `executor` follows a schedule, and `transport` carries the messages.
+"""
+
+from megatrain.pipeline.anatomy import Anatomy, log
+from megatrain.pipeline.chunk import Stage
+from megatrain.pipeline.executor import MicroBatch, Pipeline
+from megatrain.pipeline.layout import Layout
+
+__all__ = ["Anatomy", "Layout", "MicroBatch", "Pipeline", "Stage", "log"]

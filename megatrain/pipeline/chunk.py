@@ -1,0 +1,251 @@
+"""One chunk's forward pass on one micro-batch: the user's loss, with stand-ins for the rest."""
+
+import itertools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from megatrain import rng, trees
+from megatrain.absent import Absent, AbsentRead
+from megatrain.errors import UserError
+from megatrain.kernels import TunedPath
+from megatrain.pipeline.anatomy import Anatomy, Run, Unit
+from megatrain.pipeline.effects import Effects, attributes_restored, buffers_restored
+from megatrain.pipeline.layout import Layout
+from megatrain.pipeline.rehearsal import describe_result
+from megatrain.pipeline.route import Result, Route
+
+
+class Residency(Protocol):
+    """What data parallelism needs to hear: where a pass through a chunk's blocks has got to."""
+
+    gathers: bool
+
+    def forward(self, blocks: range) -> AbstractContextManager[None]: ...
+
+    def backward(self, blocks: range, last: bool) -> AbstractContextManager[None]: ...
+
+    def reach(self, block: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What the chunks of one rank share. `whole` and `local` undo and unwrap a tensor split."""
+
+    anatomy: Anatomy
+    layout: Layout
+    device: torch.device
+    residency: Residency
+    tuned: TunedPath
+    recompute: str
+    recompute_interval: int
+    whole: Callable[[Any], Any]
+    local: Callable[[Tensor], Tensor]
+
+
+class Activations(NamedTuple):
+    """What a chunk hands on: each earlier call's structure, and the values that are still needed."""
+
+    descriptions: dict[int, trees.Description]
+    values: dict[Result, Tensor]
+
+
+class _Done(BaseException):
+    """Ends the loss after this chunk's last call. No `except Exception` in a model catches it."""
+
+
+class ChunkRun(Run):
+    """With `keep` false the graph is built but holds no activations: it will be run again."""
+
+    def __init__(
+        self, stage: Stage, chunk: int, route: Route, received: Activations, keep: bool = True
+    ) -> None:
+        super().__init__(stage.device)
+        self._stage, self._chunk, self._route, self._keep = stage, chunk, route, keep
+        self._received = received.values
+        self._is_last = chunk == stage.layout.last
+        self._final_call = None if self._is_last else route.last_call(chunk)
+        self._calls = itertools.count()
+        self._watched: set[int] = set()
+        self._cleanup = ExitStack()
+        passing = {key: v for key, v in received.values.items() if route.leaves(key, chunk)}
+        self.sent = Activations(dict(received.descriptions), passing)
+        self.logged: list[tuple[str, Any]] = []
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        """The function's result on the last chunk, and None on the others."""
+        if not self._is_last and self._final_call is None:
+            return None
+        saving = nullcontext() if self._keep else saved_tensors_hooks(_discard, _discard)
+        try:
+            with self._cleanup, saving, self.active():
+                result = trees.map_tensors(self._stage.whole, function())
+        except _Done:
+            return None
+        if not self._is_last:
+            raise self._diverged("the end")
+        self._require_values(result, "The loss")
+        return result
+
+    def log(self, name: str, value: Any) -> None:
+        if self._is_last or (self.inside is not None and self.inside.placed):
+            value = self._stage.whole(value)
+            self._require_values(value, f"log({name!r})")
+            self.logged.append((name, value.detach() if isinstance(value, Tensor) else value))
+
+    def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        index = next(self._calls)
+        if index >= len(self._route.calls):
+            self._require_own(unit)
+            return self._compute(unit, args, kwargs)
+        call = self._route.calls[index]
+        if call.unit is not unit:
+            raise self._diverged(unit.name)
+        effects = Effects(unit.module, args, kwargs) if call.effects else None
+        if call.chunk != self._chunk:
+            result, left = self._stand_in(index)
+            if effects:
+                self._cleanup.enter_context(attributes_restored(unit.module.modules()))
+                effects.write(call.effects, left)
+            return result
+        self._require_values((args, kwargs), unit.name)
+        result = self._compute(unit, args, kwargs)
+        if not self._is_last:
+            self._hand_on(index, unit, result, effects.read(call.effects) if effects else [])
+        return result
+
+    def _stand_in(self, index: int) -> Any:
+        call, leaves = self._route.calls[index], itertools.count()
+
+        def value(shape: Any, dtype: torch.dtype, is_cpu: bool) -> Tensor:
+            received = self._received.get(Result(index, next(leaves)))
+            if received is not None:
+                return received.clone()  # The model may change it in place.
+            return Absent(shape, dtype, torch.device("cpu") if is_cpu else self.device, {call.unit})
+
+        return trees.rebuild(self.sent.descriptions.get(index, call.description), value)
+
+    def _hand_on(self, index: int, unit: Unit, result: Any, left: list[Any]) -> None:
+        self.sent.descriptions[index] = describe_result(unit, result, left)
+        for leaf, tensor in enumerate(trees.tensors((result, left))):
+            if self._route.leaves(Result(index, leaf), self._chunk):
+                tensor = self._stage.whole(tensor)
+                self._require_values(tensor, unit.name)
+                # What glue does to it in place, the receiver's glue will do again.
+                safe = tensor if index == self._final_call else tensor.clone()
+                self.sent.values[Result(index, leaf)] = safe
+        if index == self._final_call:
+            raise _Done
+
+    def _compute(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stage, block = self._stage, unit.block
+        if block is None:
+            return unit.forward(*args, **kwargs)
+        stage.residency.reach(block)
+        if not (torch.is_grad_enabled() and self._keep):
+            return unit.forward(*args, **kwargs)
+        recompute = stage.recompute if block % stage.recompute_interval == 0 else "disabled"
+        gathering = _gather_on_use(stage.residency, block) if stage.residency.gathers else None
+        with (
+            gathering or nullcontext(),
+            stage.tuned.recomputing_attention(recompute == "attention"),
+        ):
+            if recompute == "every_layer":
+                result = _recomputed(stage, unit, args, kwargs)
+            else:
+                result = unit.forward(*args, **kwargs)
+        if not gathering and block not in self._watched:
+            self._watched.add(block)
+            _report_backward(stage, block, result)
+        return result
+
+    def _require_values(self, tree: Any, user: str) -> None:
+        for tensor in map(self._stage.local, trees.tensors(tree)):
+            if isinstance(tensor, Absent):
+                raise UserError(
+                    f"{user} needs a value that is missing. {AbsentRead(tensor.origins)}"
+                )
+
+    def _require_own(self, unit: Unit) -> None:
+        """Past the end of the route, the last chunk is on its own."""
+        layout = self._stage.layout
+        if layout.last == 0:
+            return
+        if self._route.unread is None:
+            raise self._diverged(unit.name)
+        if unit.block is not None and unit.block not in layout.blocks[self._chunk]:
+            raise UserError(
+                f"The loss looks at the values from {self._route.unread} (by .item(), an `if`, a "
+                f"mask or the like) before it calls {unit}, and only one pipeline stage has them. "
+                "Move that code into a block or after the last one, report values with "
+                "megatrain.log, or set topology.pipe_parallel_size to 1."
+            )
+
+    def _diverged(self, reached: str) -> UserError:
+        return UserError(
+            f"The loss took another path when it ran again on the same micro-batch, and reached "
+            f"{reached}. Every pipeline stage runs it, so it must have no side effects, and draw "
+            "random numbers only from the global generators of torch, NumPy and Python."
+        )
+
+
+def _discard(tensor: Any) -> Any:
+    return None
+
+
+def _recomputed(stage: Stage, unit: Unit, args: Any, kwargs: Any) -> Any:
+    address, calls, block = rng.address(), itertools.count(), unit.block
+    assert block is not None
+    # The lists and dicts that the first run may change; the second gets them as they were.
+    frozen = [value.copy() if type(value) in (list, dict) else value for value in args]
+    named = {k: v.copy() if type(v) in (list, dict) else v for k, v in kwargs.items()}
+
+    def forward() -> Any:
+        if next(calls) == 0:
+            return unit.forward(*args, **kwargs)
+        stage.residency.reach(block)
+        again, modules = Run(stage.device), list(unit.module.modules())
+        again.inside = unit
+        with again.active(), attributes_restored(modules), buffers_restored(modules):
+            rng.move_to(stage.device, address)
+            return unit.forward(*frozen, **named)
+
+    inputs = [stage.local(tensor) for tensor in trees.tensors((args, kwargs))]
+    versions = [tensor._version for tensor in inputs]
+    result = checkpoint(forward, use_reentrant=False, preserve_rng_state=False)
+    if versions != [tensor._version for tensor in inputs] and any(unit.module.parameters()):
+        raise UserError(
+            f"{unit} changes its input in place, so it cannot be run again. Set "
+            "topology.activation_checkpointing_type to every_pipe_stage, or remove inplace=True."
+        )
+    return result
+
+
+def _report_backward(stage: Stage, block: int, result: Any) -> None:
+    """Autograd runs later nodes first: when it gets to a block, those after it are complete."""
+
+    def arrived(gradient: Tensor) -> None:
+        stage.tuned.after_gradients(lambda: stage.residency.reach(block))
+
+    for tensor in map(stage.local, trees.tensors(result)):
+        if tensor.grad_fn is not None:
+            tensor.register_hook(arrived)
+
+
+def _gather_on_use(residency: Residency, block: int) -> AbstractContextManager[Any]:
+    """Have a block's weights back before backward reads anything that the block has saved."""
+
+    def unpack(saved: tuple[Tensor, int]) -> Tensor:
+        tensor, version = saved
+        if tensor._version != version:  # With these hooks, torch leaves the check to us.
+            raise RuntimeError("A tensor needed for backward was changed by an in-place operation.")
+        residency.reach(block)
+        return tensor
+
+    return saved_tensors_hooks(lambda tensor: (tensor.detach(), tensor._version), unpack)

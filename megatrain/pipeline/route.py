@@ -1,0 +1,118 @@
+"""From a rehearsal's calls: which chunk runs each, and what crosses each boundary."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from megatrain import trees
+from megatrain.errors import UserError
+from megatrain.pipeline.anatomy import Unit
+from megatrain.pipeline.effects import Key
+from megatrain.pipeline.layout import Layout
+from megatrain.topology import ParameterRecord
+
+
+class Result(NamedTuple):
+    """An origin: one tensor of what a call gave."""
+
+    call: int
+    leaf: int
+
+
+@dataclass(frozen=True, eq=False)
+class Unsendable:
+    """An origin that exists only where `call` runs, or with None, only on the last chunk."""
+
+    call: int | None
+    why: str
+
+
+@dataclass
+class Call:
+    """`needs` are origins: results of earlier calls, the records of weights, and unsendables."""
+
+    unit: Unit
+    needs: set[Any]
+    description: trees.Description = ()
+    effects: tuple[Key, ...] = ()
+    chunk: int = 0
+
+
+@dataclass
+class Route:
+    """`ending` is what the code after the last call needs. It runs on the last chunk.
+
+    `unread` is set if the rehearsal ended early, because the loss read a value: it names that.
+    """
+
+    calls: list[Call] = field(default_factory=list)
+    ending: set[Any] = field(default_factory=set)
+    unread: str | None = None
+    _last_use: dict[Result, int] = field(default_factory=dict)
+
+    def plan(self, layout: Layout) -> None:
+        feeds_block = self._calls_that_feed_blocks()
+        for index, call in enumerate(self.calls):
+            if call.unit.block is not None:
+                call.chunk = layout.chunk_of(call.unit.block)
+                continue
+            earliest = max((self.calls[source].chunk for source in _calls(call.needs)), default=0)
+            chunks = range(earliest, layout.last + 1)
+            weights = [need for need in call.needs if isinstance(need, ParameterRecord)]
+            able = [c for c in chunks if all(layout.stages[c] in w.stages for w in weights)]
+            call.chunk = (able or chunks)[0 if index in feeds_block else -1]
+        for user, chunk, need in self._needs(layout):
+            self._check(user, chunk, need, layout)
+            if isinstance(need, Result):
+                self._last_use[need] = max(chunk, self._last_use.get(need, 0))
+
+    def leaves(self, result: Result, chunk: int) -> bool:
+        """Whether a chunk after `chunk` needs `result`."""
+        return self._last_use.get(result, 0) > chunk
+
+    def last_call(self, chunk: int) -> int | None:
+        return max((i for i, call in enumerate(self.calls) if call.chunk == chunk), default=None)
+
+    def weights(self, layout: Layout) -> Iterator[tuple[ParameterRecord, int]]:
+        """Each weight that is used, with a stage that uses it."""
+        for _, chunk, need in self._needs(layout):
+            if isinstance(need, ParameterRecord):
+                yield need, layout.stages[chunk]
+
+    def _needs(self, layout: Layout) -> Iterator[tuple[str, int, Any]]:
+        for call in self.calls:
+            yield from ((call.unit.name, call.chunk, need) for need in call.needs)
+        yield from (("The loss", layout.last, need) for need in self.ending)
+
+    def _calls_that_feed_blocks(self) -> set[int]:
+        feeding: set[int] = set()
+        for index, call in reversed(list(enumerate(self.calls))):
+            if call.unit.block is not None or index in feeding:
+                feeding.update(_calls(call.needs))
+        return feeding
+
+    def _check(self, user: str, chunk: int, need: Any, layout: Layout) -> None:
+        if isinstance(need, Result) and self.calls[need.call].chunk > chunk:
+            raise UserError(
+                f"{user} needs the result of {self.calls[need.call].unit}, which comes later in "
+                "the pipeline. A pass through the blocks cannot use the end of an earlier one, as "
+                "generation does. Set topology.pipe_parallel_size to 1 for such a loss; if the "
+                "model has several lists of blocks, name them in the order in which they run."
+            )
+        if isinstance(need, ParameterRecord) and layout.stages[chunk] not in need.stages:
+            raise UserError(
+                f"{user} uses {need.name} on pipeline stage {layout.stages[chunk]}, which does not "
+                "hold it. A block's weights stay with their block, and other weights where the "
+                "first training step used them. Use it inside its own module and return the "
+                "result, or set topology.pipe_parallel_size to 1."
+            )
+        if isinstance(need, Unsendable):
+            home = layout.last if need.call is None else self.calls[need.call].chunk
+            if home != chunk:
+                raise UserError(f"{user} needs a value from another pipeline stage. {need.why}")
+
+
+def _calls(origins: set[Any]) -> Iterator[int]:
+    for origin in origins:
+        if isinstance(origin, Result | Unsendable) and origin.call is not None:
+            yield origin.call

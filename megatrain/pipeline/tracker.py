@@ -1,0 +1,87 @@
+"""Follows, operation by operation, which values depend on which weights and results."""
+
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megatrain import absent, trees
+from megatrain.absent import Absent
+
+
+class Tracker(TorchDispatchMode):
+    """Treats every weight as absent, even one that is here, and lets no buffer change.
+
+    While `marker` is set, each absent result gets it as an origin, and the origins of all
+    operands collect in `touched`.
+    """
+
+    def __init__(self, weights: Mapping[int, Any], buffers: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._weights = weights
+        self._buffers = {_memory(buffer) for buffer in buffers}
+        # Real tensors that absent values were written into; holding them keeps their address.
+        self._spoiled: dict[int, tuple[Tensor, set[Any]]] = {}
+        self._made: list[weakref.ref[Absent]] = []
+        self.marker: Any = None
+        self.touched: set[Any] = set()
+        self.buffer_writes: list[tuple[Tensor, set[Any]]] = []
+
+    def origins(self, tensor: Tensor) -> set[Any] | None:
+        if isinstance(tensor, Absent):
+            return tensor.origins
+        if id(tensor) in self._weights:
+            return {self._weights[id(tensor)]}
+        if self._spoiled and _memory(tensor) in self._spoiled:
+            return self._spoiled[_memory(tensor)][1]
+        return None
+
+    def origins_in(self, tree: Any) -> set[Any]:
+        return set().union(*(self.origins(tensor) or () for tensor in trees.tensors(tree)))
+
+    def spoil(self, tensor: Tensor, origins: Iterable[Any]) -> None:
+        self._spoiled.setdefault(_memory(tensor), (tensor, set()))[1].update(origins)
+
+    def follow(self, tensor: Absent) -> Absent:
+        self._made.append(weakref.ref(tensor))
+        return tensor
+
+    def alive(self) -> set[Any]:
+        """The origins of every value that the program still holds, and so may yet use."""
+        held = [tensor for reference in self._made if (tensor := reference()) is not None]
+        self._made = [weakref.ref(tensor) for tensor in held]
+        spoiled = (origins for _, origins in self._spoiled.values())
+        return set().union(*(tensor.origins for tensor in held), *spoiled)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        found = [o for t in absent.operands(args, kwargs) if (o := self.origins(t)) is not None]
+        sources = set().union(*found)
+        targets = absent.written(func, args, kwargs)
+        real = [target for target in targets if not isinstance(target, Absent)]
+        buffers = [target for target in real if _memory(target) in self._buffers]
+        if not found and not buffers:
+            return func(*args, **kwargs)
+        result = absent.propagate(func, args, kwargs, self.origins)
+        made = [t for t in absent.operands([result], {}) if isinstance(t, Absent)]
+        if self.marker is None:
+            self.buffer_writes += [(buffer, sources) for buffer in buffers]
+        elif made or targets:
+            self.touched |= sources
+            if buffers:
+                return result
+            sources.add(self.marker)
+            for tensor in made if not func.is_view else ():
+                tensor.origins.add(self.marker)
+        for target in real if found else ():
+            if id(target) not in self._weights:
+                self.spoil(target, sources)
+        for tensor in made:
+            self.follow(tensor)
+        return result
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
