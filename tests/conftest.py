@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch._dynamo  # noqa: F401  (torch imports it on first use: once here, not in each rank)
+import torch._dynamo
 
 from tests.pool import Pool
 

@@ -59,7 +59,9 @@ class Pool:
                     for reader in ready:
                         rank = pipes.pop(reader)
                         results[rank] = _read(reader, rank)
-                    if stop_at_error and any(isinstance(r, BaseException) for r in results.values()):
+                    if stop_at_error and any(
+                        isinstance(r, BaseException) for r in results.values()
+                    ):
                         break
             finally:
                 for process in processes:

@@ -1,0 +1,166 @@
+"""The engine: a model, its loss and a config go in, and steps come out."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatrain import kernels, tensor_parallel
+from megatrain.config import Config
+from megatrain.data import Position, split_batch
+from megatrain.data_parallel import Replica
+from megatrain.engine.loader import Loader, each_sample_once, geometry
+from megatrain.engine.results import StepResult, summary
+from megatrain.engine.starting import StartingValues, WeightSource
+from megatrain.engine.state import Checkpoints
+from megatrain.engine.stepper import Stepper
+from megatrain.engine.weights import Weights, make_slots
+from megatrain.errors import UserError
+from megatrain.optim import Optimizer
+from megatrain.pipeline import Anatomy, Layout, Pipeline, Stage
+from megatrain.topology import Topology, default_device, world_size
+
+
+class Engine:
+    """Trains `model` on the config's layout. Making it, and each method, is collective.
+
+    Args:
+        model: A module, which keeps the weights that it has on rank 0; or a function that builds
+            one, which is then never whole on any rank.
+        loss: `loss(model, batch)` gives a micro-batch's mean loss, or a dict of terms to add up.
+        blocks: The names of the model's lists of repeated layers. Default: found if plain.
+        count: `count(batch)` gives how many items that mean covers. Default: the samples.
+        shard: The tensor-parallel plan: a style for each pattern of module names.
+        weights: Safetensors to start from, or a function from a parameter's name to its value.
+        optimizer: Makes an element-wise `torch.optim` optimizer for a list of tensors.
+        schedule: Gives the learning rate of update t, counted from 1.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Callable[[], nn.Module],
+        loss: Callable[[Any, Any], Any],
+        config: Config,
+        *,
+        blocks: str | Sequence[str] | None = None,
+        count: Callable[[Any], Any] | None = None,
+        shard: Mapping[str, str] | None = None,
+        weights: WeightSource | None = None,
+        optimizer: Callable[[list[Tensor]], torch.optim.Optimizer] | None = None,
+        schedule: Callable[[int], float] | None = None,
+    ) -> None:
+        if not isinstance(config, Config):
+            raise UserError("The engine needs a Config. Make one with Config.from_dict({...}).")
+        self.device = default_device()
+        self.config = config = _with_precision(config.for_world(world_size()), self.device)
+        sizes, dtype = config.topology, getattr(torch, str(config.training.precision))
+        self.topology = topology = Topology.join(
+            sizes.model_parallel_size, sizes.pipe_parallel_size, sizes.data_parallel_size
+        )
+        self.is_main = topology.rank == 0
+        self.global_step, self.data_position = 0, Position()
+
+        values = StartingValues(model, weights, config.trainer.seed, topology.world)
+        self.model = values.model
+        anatomy = Anatomy(self.model, blocks)
+        replica = Replica(topology, config.optimizer.zero_stage)
+        # Deferred gradients would keep every bucket's sums whole, which stages 2 and 3 avoid.
+        may_defer = replica.stage < 2
+        layout = Layout.choose(anatomy, sizes, may_defer)
+        splits = tensor_parallel.apply_plan(
+            self.model, shard or {}, topology.tensor, sequence_parallel=sizes.sequence_parallel
+        )
+        slots = make_slots(anatomy, splits, dtype, self.device)
+        self.optimizer = Optimizer(config, topology, custom=optimizer, schedule=schedule)
+        self.optimizer.check(slot.record for slot in slots)
+        stage = Stage(
+            anatomy,
+            layout,
+            self.device,
+            replica,
+            kernels.TunedPath(replica.sinks, dtype, may_defer, self.optimizer.backend == "apex"),
+            sizes.activation_checkpointing_type,
+            sizes.activation_checkpointing_interval,
+            tensor_parallel.whole,
+            tensor_parallel.local,
+        )
+        records = {id(p): s.record for s in slots for p in (s.parameter, s.stand_in)}
+        pipeline = Pipeline(stage, topology, records)
+        bucket_size = config.optimizer.allreduce_bucket_size
+        self.weights = Weights(slots, pipeline, replica, self.optimizer, bucket_size)
+        self.weights.hold(values, dtype)
+        if self.device.type == "cpu":
+            kernels.keep_freed_memory()
+        self._stepper = Stepper(loss, count, pipeline, replica, self.optimizer, self.weights, dtype)
+        self.checkpoints = Checkpoints(self)
+        if self.is_main and topology.pipe.size > 1:
+            logging.getLogger("megatrain").info("Pipeline: %s", layout)
+
+    def train_step(self, batch: Any) -> StepResult:
+        """One update, from a whole global batch, a list of micro-batches, or what `loader` gave."""
+        step = split_batch(batch, geometry(self))
+        result = self._stepper.train(step, self._address(self.global_step), self.global_step + 1)
+        self.global_step += 1
+        self.data_position = step.position or self.data_position
+        return result
+
+    def eval_step(self, batch: Any) -> StepResult:
+        """The loss of a batch of any size, in evaluation mode."""
+        step = split_batch(batch, geometry(self))
+        return _evaluation(self._stepper.evaluate("eval_step", step, self._address("eval", 0)))
+
+    def evaluate(
+        self, dataset: Any, *, max_batches: int | None = None, **options: Any
+    ) -> StepResult:
+        """The loss over a dataset, each sample counted once. `options` are the loader's."""
+        sums: Counter[str] = Counter()
+        for number, step in enumerate(each_sample_once(self, dataset, max_batches, options)):
+            sums.update(self._stepper.evaluate("evaluate", step, self._address("eval", number)))
+        return _evaluation(sums)
+
+    def predict(self, fn: Callable[[Any, Any], Any], dataset: Any, **options: Any) -> list[Any]:
+        """`fn(model, batch)` of each micro-batch, in order and on the CPU, on every rank."""
+        steps = enumerate(each_sample_once(self, dataset, None, options))
+        return [r for n, s in steps for r in self._stepper.predict(fn, s, self._address("eval", n))]
+
+    def loader(self, dataset: Any, **options: Any) -> Loader:
+        """Steps from the current one to the end of the run. `options` are `DataLoader`'s."""
+        return Loader(self, dataset, options)
+
+    def place(self, batch: Any) -> None:
+        """Learn from a training batch which stages use the weights outside the blocks.
+
+        The first training step does this by itself. Before a `load`, it lowers the peak of memory.
+        """
+        self._stepper.place(split_batch(batch, geometry(self)), self._address(self.global_step))
+
+    def full_state_dict(self) -> dict[str, Tensor]:
+        """On rank 0, the unsplit master weights and the buffers, on the CPU; elsewhere nothing."""
+        self._meet("full_state_dict")
+        return self.weights.whole()
+
+    def register_state(self, name: str, obj: Any) -> None:
+        """Keep `obj`, which has `state_dict` and `load_state_dict`, in every checkpoint."""
+        self.checkpoints.register(name, obj)
+
+    def _meet(self, method: str) -> None:
+        self._stepper.meet(method)
+
+    def _address(self, *keys: object) -> tuple[object, ...]:
+        return (self.config.trainer.seed, *keys)
+
+
+def _with_precision(config: Config, device: torch.device) -> Config:
+    if config.training.precision is not None:
+        return config
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    training = config.training.model_copy(update={"precision": "bfloat16" if native else "float32"})
+    return config.model_copy(update={"training": training})
+
+
+def _evaluation(sums: Mapping[str, Any]) -> StepResult:
+    loss, metrics = summary(sums)
+    return StepResult(loss, metrics=metrics, samples=sums["samples"], count=sums["count"])

@@ -1,0 +1,71 @@
+"""The loader that follows an engine's progress."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from megatrain.data import BatchGeometry, MicroBatches, TrainLoader, one_pass
+
+if TYPE_CHECKING:
+    from megatrain.engine.engine import Engine
+
+
+class Loader:
+    """Each iteration starts where the engine then stands, so it may be made before a resume."""
+
+    def __init__(self, engine: "Engine", dataset: Any, options: dict[str, Any]) -> None:
+        self._engine, self._dataset, self.options = engine, dataset, options
+        self._from_here()  # Bad options fail now.
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        return self._from_here().steps_per_epoch
+
+    @property
+    def total_steps(self) -> int | None:
+        return self._from_here().total_steps
+
+    def __len__(self) -> int:
+        return len(self._from_here())
+
+    def __iter__(self) -> Iterator[MicroBatches]:
+        loader, trainer = self._from_here(), self._engine.config.trainer
+        if trainer.train_iterations is None and trainer.train_epochs is not None:
+            self._engine.optimizer.total_steps = loader.total_steps
+        return iter(loader)
+
+    def _from_here(self) -> TrainLoader:
+        engine, trainer = self._engine, self._engine.config.trainer
+        return TrainLoader(
+            self._dataset,
+            geometry(engine),
+            position=engine.data_position,
+            first_step=engine.global_step,
+            last_step=trainer.train_iterations,
+            epochs=trainer.train_epochs,
+            skip_steps=trainer.skip_steps,
+            **_options(engine, self.options),
+        )
+
+
+def each_sample_once(
+    engine: "Engine", dataset: Any, max_batches: int | None, options: dict[str, Any]
+) -> Iterator[MicroBatches]:
+    return one_pass(dataset, geometry(engine), max_batches=max_batches, **_options(engine, options))
+
+
+def geometry(engine: "Engine") -> BatchGeometry:
+    sizes, data = engine.config.topology, engine.topology.data
+    return BatchGeometry(sizes.global_batch_size, sizes.micro_batch_size, data.size, data.rank)
+
+
+def _options(engine: "Engine", given: dict[str, Any]) -> dict[str, Any]:
+    trainer = engine.config.trainer
+    options = {
+        "seed": trainer.seed,
+        "agree": engine.topology.world.all_gather_json,
+        "num_workers": trainer.dataloader_num_workers,
+        "pin_memory": trainer.dataloader_pin_memory and engine.device.type == "cuda",
+    } | given
+    if options["num_workers"] and trainer.dataloader_prefetch_factor:
+        options.setdefault("prefetch_factor", trainer.dataloader_prefetch_factor)
+    return options

@@ -1,0 +1,57 @@
+"""What a step reports."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """Equal on all ranks. `loss` is the mean over the `count` items of the batch; 0 for none.
+
+    `grad_norm` is taken before clipping. `metrics` has the loss's named terms and logged values.
+    """
+
+    loss: float
+    grad_norm: float = 0.0
+    skipped: bool = False
+    metrics: dict[str, float] = field(default_factory=dict)
+    learning_rate: float = 0.0
+    samples: int = 0
+    count: float = 0.0
+
+
+def add_up(entries: Iterable[tuple[str, Any, float]]) -> dict[str, float]:
+    """Sum `value * weight` by name, with one trip to the device for all values."""
+    entries = list(entries)
+    on_device = [value for _, value, _ in entries if isinstance(value, Tensor) and not value.is_cpu]
+    fetched = iter(
+        torch.stack([v.double().mean() for v in on_device]).tolist() if on_device else ()
+    )
+    sums: dict[str, float] = defaultdict(float)
+    for name, value, weight in entries:
+        if isinstance(value, Tensor):
+            value = value.double().mean().item() if value.is_cpu else next(fetched)
+        sums[name] += float(value) * weight
+    return sums
+
+
+def under(prefix: str, sums: Mapping[str, float]) -> dict[str, float]:
+    start = f"{prefix}/"
+    return {name[len(start) :]: total for name, total in sums.items() if name.startswith(start)}
+
+
+def summary(sums: Mapping[str, float]) -> tuple[float, dict[str, float]]:
+    """The loss and the metrics, from the totals of `objective`'s entries."""
+
+    def means(prefix: str) -> dict[str, float]:
+        totals, weights = under(prefix, sums), under(f"{prefix} weight", sums)
+        return {name: totals.get(name, 0.0) / weight for name, weight in weights.items()}
+
+    terms = means("term")
+    named = {name: value for name, value in terms.items() if name}
+    return sum(terms.values(), 0.0), means("log") | named

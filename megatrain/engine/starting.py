@@ -1,0 +1,107 @@
+"""Where a model's first values come from: rank 0, the model's function, or files."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from megatrain import checkpoint, deferred, rng
+from megatrain.errors import UserError
+from megatrain.topology import Group, ParameterRecord, Piece
+
+WeightSource = str | os.PathLike[str] | Callable[[str], Tensor | None]
+
+
+class StartingValues:
+    """Builds the model if need be; `fill` then gives any part of any parameter its value."""
+
+    def __init__(
+        self,
+        model: nn.Module | Callable[[], nn.Module],
+        weights: WeightSource | None,
+        seed: int,
+        world: Group,
+    ) -> None:
+        self._draw: Callable[[str], Tensor]
+        if isinstance(model, nn.Module):
+            self.model, self._draw = model, self._held
+        elif callable(model):
+            self.model, self._draw = deferred.build(model, seed)
+        else:
+            raise UserError(
+                f"The model is a {type(model).__name__}. Pass an nn.Module, or a function that "
+                "builds one."
+            )
+        self._parameters = dict(self.model.named_parameters())
+        self._given = weights if callable(weights) else None
+        self._files = None
+        if weights is not None and not callable(weights):
+            self._files = checkpoint.open_safetensors(weights)
+            self._report_missing(weights)
+        _require_same_model(self.model, world)
+        for tensor in (*self.model.parameters(), *self.model.buffers()):
+            if not tensor.is_meta and world.size > 1:
+                tensor.data = tensor.data.contiguous()
+                world.broadcast(tensor.data.view(-1).view(torch.uint8))
+
+    def fill(self, record: ParameterRecord, pieces: Sequence[Piece]) -> None:
+        stored = [name for name in record.names if self._files and name in self._files.shapes]
+        if self._files and stored:
+            self._files.fill(replace(piece, name=stored[0]) for piece in pieces)
+        elif pieces:
+            whole = self._given(record.name) if self._given else None
+            whole = self._draw(record.name) if whole is None else whole
+            if whole.shape != record.shape:
+                raise UserError(
+                    f"weights gives {record.name} the shape {list(whole.shape)}, but the model's "
+                    f"is {list(record.shape)}. Build the model that these weights belong to."
+                )
+            for piece in pieces:
+                piece.tensor.copy_(whole.detach()[piece.box])
+
+    def fill_buffers(self, pieces: Sequence[Piece]) -> None:
+        if self._files:
+            self._files.fill(piece for piece in pieces if piece.name in self._files.shapes)
+
+    def _held(self, name: str) -> Tensor:
+        if self._parameters[name].is_meta:
+            raise UserError(
+                f"{name} is on the meta device, with no values. Pass the function that builds the "
+                "model, which takes no memory, or name its file in weights=."
+            )
+        return self._parameters[name]
+
+    def _report_missing(self, path: object) -> None:
+        assert self._files is not None
+        stored = self._files.shapes
+        named = list(self.model.named_parameters(remove_duplicate=False))
+        found = {id(parameter) for name, parameter in named if name in stored}
+        missing = [name for name, parameter in named if id(parameter) not in found]
+        if not found:
+            raise UserError(
+                f"weights={str(path)!r} has none of the model's parameters: it has "
+                f"{list(stored)[:2]}, and the model {missing[:2]}. Give weights of this model."
+            )
+        if missing:
+            logging.getLogger("megatrain").warning(
+                "%d parameters are not in %s, and keep the model's own values: %s",
+                *(len(missing), path, ", ".join(missing[:8])),
+            )
+
+
+def _require_same_model(model: nn.Module, world: Group) -> None:
+    if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
+        raise UserError("The model has lazy layers. Call it once before making the engine.")
+    if any(getattr(parameter, "is_absent", False) for parameter in model.parameters()):
+        raise UserError("This model is split by another engine already. Build a new one.")
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    digest = rng.derive(*((n, t.shape, t.dtype, t.requires_grad, t.is_meta) for n, t in tensors))
+    digests = world.all_gather_json(digest)
+    if others := [rank for rank, each in enumerate(digests) if each != digests[0]]:
+        raise UserError(
+            f"The model on rank {others[0]} has other parameters or buffers than that on rank 0. "
+            "Build the same whole model on every rank: the engine splits it."
+        )

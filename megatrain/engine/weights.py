@@ -1,0 +1,175 @@
+"""Which weights this rank holds, in which buckets, and their whole values by name."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from megatrain import heartbeat, kernels, optim, trees
+from megatrain.data_parallel import Bucket, Replica, Slot, pack_buckets
+from megatrain.engine.starting import StartingValues
+from megatrain.pipeline import Anatomy, Pipeline
+from megatrain.topology import ParameterRecord, Piece, Split, Topology
+
+
+def make_slots(
+    anatomy: Anatomy, splits: Mapping[str, Split], dtype: torch.dtype, device: torch.device
+) -> dict[Slot, set[int | None]]:
+    """A slot for each parameter, tied or not, with the blocks that hold it (None: outside them)."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in anatomy.model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    slots = {}
+    for parameter, aliases in names.items():
+        record = ParameterRecord(
+            tuple(aliases), tuple(parameter.shape), parameter.requires_grad, splits.get(aliases[0])
+        )
+        paths = [alias.rpartition(".") for alias in aliases]
+        places = [(anatomy.model.get_submodule(module), name) for module, _, name in paths]
+        slot = Slot.of(record, list(dict.fromkeys(places)), parameter, dtype, device)
+        slots[slot] = set(map(anatomy.block_of, aliases))
+    return slots
+
+
+class Weights:
+    """Weights outside the blocks start on every stage, until `place` learns who uses them."""
+
+    def __init__(
+        self,
+        slots: Mapping[Slot, set[int | None]],
+        pipeline: Pipeline,
+        replica: Replica,
+        optimizer: optim.Optimizer,
+        bucket_size: int | None,
+    ) -> None:
+        self._pipeline, self._replica, self._optimizer = pipeline, replica, optimizer
+        self._topology: Topology = pipeline.topology
+        self._anatomy, self._layout = pipeline.stage.anatomy, pipeline.stage.layout
+        self.records = [slot.record for slot in slots]
+        self._state_names = list(self._anatomy.model.state_dict(keep_vars=True))
+        for slot, blocks in slots.items():
+            slot.record.stages = tuple(sorted({s for b in blocks for s in self._stages_of(b)}))
+        only = {slot: min(blocks) if len(blocks) == 1 else None for slot, blocks in slots.items()}  # type: ignore[type-var]
+        self._packed = list(pack_buckets(only, bucket_size))
+
+    def hold(self, values: StartingValues, dtype: torch.dtype) -> None:
+        """Make this rank's buckets, one at a time, and let the rest of the model go."""
+        topology, replica = self._topology, self._replica
+        for slots, block in self._packed:
+            heartbeat.beat()
+            if topology.pipe.rank not in slots[0].record.stages:
+                for slot in slots:
+                    slot.drop()
+                continue
+            bucket = Bucket(slots, block, topology.data, replica.stage)
+            shard = bucket.shard
+            has_master = bucket.trainable and shard.weights.dtype.itemsize == 2
+            first = shard.weights.float() if has_master else shard.weights
+            for part in shard.segments:
+                values.fill(part.record, list(part.record.pieces(part.of(first), part.start)))
+            shard.weights.copy_(first)
+            bucket.share().wait()
+            replica.add(bucket)
+            if bucket.trainable:
+                self._optimizer.add(shard, first if has_master else None)
+        # In a 16-bit run, buffers keep float32: they hold statistics and position tables.
+        wide = torch.promote_types(dtype, torch.float32)
+        for buffer in self._anatomy.model.buffers():
+            buffer.data = buffer.to(topology.device, wide if buffer.is_floating_point() else None)
+        values.fill_buffers(list(self._buffer_pieces(unique=False)))
+        self._connect_copies()
+        kernels.return_freed_memory()
+
+    def place(self, uses: Iterable[tuple[ParameterRecord, int]]) -> None:
+        """Collective. Keep copies only on the stages that use them, if any stage does."""
+        topology = self._topology
+        shared = [slots for slots, block in self._packed if block is None]
+        rows = {slot.record: row for row, slots in enumerate(shared) for slot in slots}
+        needed = torch.zeros(len(shared) + 1, topology.pipe.size, dtype=torch.uint8)
+        for record, stage in uses:
+            needed[rows.get(record, -1), stage] = 1
+        topology.world.all_reduce(needed, dist.ReduceOp.MAX)
+        for slots, row in zip(shared, needed, strict=False):
+            for record in (slot.record for slot in slots if row.any()):
+                blocks = set(map(self._anatomy.block_of, record.names)) - {None}
+                inside = {stage for block in blocks for stage in self._stages_of(block)}
+                record.stages = tuple(s for s in record.stages if row[s] or s in inside)
+        for bucket in list(self._replica.buckets):
+            if topology.pipe.rank not in bucket.slots[0].record.stages:
+                self._replica.remove(bucket)
+                if bucket.trainable:
+                    self._optimizer.remove(bucket.shard)
+        self._connect_copies()
+        kernels.return_freed_memory()
+
+    def pieces(self, unique: bool) -> Iterator[Piece]:
+        """Live master weights and persistent buffers. With `unique`, each is on just one rank."""
+        sharded = self._replica.stage > 0
+        for bucket in self._replica.buckets:
+            shard = bucket.shard
+            master = self._optimizer.master(shard) if bucket.trainable else shard.weights
+            for part in shard.segments:
+                if not unique or optim.owns(part.record, self._topology, sharded):
+                    yield from part.record.pieces(part.of(master), part.start)
+        yield from self._buffer_pieces(unique)
+
+    def refresh(self) -> None:
+        """Collective. After writing to `pieces`, make the model compute with the new values."""
+        for bucket in self._replica.buckets:
+            if bucket.trainable:
+                self._optimizer.refresh(bucket.shard)
+            bucket.share().wait()
+
+    def whole(self) -> dict[str, Tensor]:
+        """Collective. The model's state on rank 0's CPU, and nothing on other ranks."""
+        world, whole = self._topology.world, {}
+        mine = list(self.pieces(unique=True))
+        for rank, count in enumerate(world.all_gather_json(len(mine))):
+            for index in range(count if world.rank in (0, rank) else 0):
+                heartbeat.beat()
+                piece = mine[index] if world.rank == rank else None
+                piece = piece if rank == 0 else self._pass_to_rank_0(piece, rank)
+                if piece is not None:
+                    if piece.name not in whole:
+                        whole[piece.name] = torch.empty(piece.shape, dtype=piece.tensor.dtype)
+                    whole[piece.name][piece.box] = piece.tensor
+        if world.rank != 0:
+            return {}
+        for record in self.records:
+            tensor = whole.setdefault(record.name, torch.empty(record.shape))  # If of size 0.
+            whole |= dict.fromkeys(record.names, tensor)
+        return {name: whole[name] for name in self._state_names if name in whole} | whole
+
+    def _pass_to_rank_0(self, piece: Piece | None, sender: int) -> Piece | None:
+        world = self._topology.world
+        if piece is not None:
+            header = (piece.name, piece.shape, piece.offset)
+            world.send_bytes(trees.pack(header, [piece.tensor]), 0).wait()
+            return None
+        (name, shape, offset), (tensor,) = trees.unpack(world.receive_bytes(sender))
+        return Piece(name, tuple(shape), tuple(offset), tensor)
+
+    def _buffer_pieces(self, unique: bool) -> Iterator[Piece]:
+        topology = self._topology
+        if unique and (topology.data.rank or topology.tensor.rank):
+            return
+        for path, module in self._anatomy.model.named_modules(remove_duplicate=False):
+            for key, buffer in module._buffers.items():
+                if buffer is None or key in module._non_persistent_buffers_set:
+                    continue
+                name = f"{path}.{key}" if path else key
+                block = self._anatomy.block_of(name)
+                stage = self._stages_of(block)[0]
+                stage = self._pipeline.stage_that_updates(path) if block is None else stage
+                if not unique or stage == topology.pipe.rank:
+                    yield Piece(name, tuple(buffer.shape), (0,) * buffer.dim(), buffer.detach())
+
+    def _stages_of(self, block: int | None) -> list[int]:
+        if block is None:
+            return list(range(self._topology.pipe.size))
+        return [self._layout.stages[self._layout.chunk_of(block)]]
+
+    def _connect_copies(self) -> None:
+        for stages in sorted({record.stages for record in self.records if len(record.stages) > 1}):
+            self._topology.among_stages(stages)
