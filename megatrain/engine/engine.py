@@ -1,8 +1,10 @@
 """The engine: a model, its loss and a config go in, and steps come out."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -141,6 +143,27 @@ class Engine:
         """On rank 0, the unsplit master weights and the buffers, on the CPU; elsewhere nothing."""
         self._meet("full_state_dict")
         return self.weights.whole()
+
+    def save(self, folder: str | os.PathLike[str], *, wait: bool = True) -> Path:
+        """Write a checkpoint as `folder/global_step{N}`, and return that path.
+
+        With `wait=False` this returns after a copy, and the writing goes on beside training.
+        """
+        self._meet("save")
+        return self.checkpoints.save(Path(folder).expanduser(), wait=wait)
+
+    def load(self, folder: str | os.PathLike[str], model_only: bool = False) -> Path:
+        """Load a checkpoint of any layout, or the latest in a folder of them, and return its path.
+
+        `model_only` leaves the step, the optimizer and registered state as they are.
+        """
+        self._meet("load")
+        return self.checkpoints.load(Path(folder).expanduser(), model_only)
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Write the whole master weights and the buffers as plain safetensors."""
+        self._meet("export")
+        self.checkpoints.export(Path(folder))
 
     def register_state(self, name: str, obj: Any) -> None:
         """Keep `obj`, which has `state_dict` and `load_state_dict`, in every checkpoint."""

@@ -37,11 +37,11 @@ def resume(engine: Engine) -> bool:
     if own := on_rank_0(world, lambda: [path.name for path in _own_checkpoints(config)]):
         # The rules for `load_dir` were for the run's start: here they would undo its work.
         paths = [Path(config.save_dir or "", name) for name in own]
-        engine.checkpoints.load(paths, LoadRules())
+        engine.checkpoints.load_first_whole(paths, LoadRules())
         return True
     if given := on_rank_0(world, lambda: [str(path) for path in _given_checkpoints(config)]):
         rules = LoadRules.of(config, config.load_optimizer_states, config.load_context)
-        engine.checkpoints.load([Path(path) for path in given], rules)
+        engine.checkpoints.load_first_whole([Path(path) for path in given], rules)
     elif config.load_dir:
         log.warning("trainer.load_dir %s holds no checkpoint: starting afresh.", config.load_dir)
     return False

@@ -1,0 +1,164 @@
+"""What an engine saves, loads and exports. Every method is collective, except `register`."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from megatrain.checkpoint import Checkpoint, Files, Retention, Saver, Snapshot, values
+from megatrain.checkpoint.boxes import copy_overlap
+from megatrain.checkpoint.errors import on_rank_0, together
+from megatrain.checkpoint.export import Export
+from megatrain.checkpoint.search import first_whole, required_candidates
+from megatrain.checkpoint.tensorfile import DTYPES, TensorType, dtype_code
+from megatrain.engine.loading import Loading, LoadRules
+from megatrain.errors import UserError
+from megatrain.topology import Piece
+
+if TYPE_CHECKING:
+    from megatrain.engine.engine import Engine
+
+log = logging.getLogger("megatrain")
+
+
+class Checkpoints:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self._world = engine.topology.world
+        self.saver = Saver(self._world)
+        self.registered: dict[str, Any] = {}
+
+    def register(self, name: str, holder: Any) -> None:
+        if not isinstance(name, str) or not name or name.startswith("megatrain."):
+            raise UserError(f"State cannot be registered as {name!r}. Give it a name of your own.")
+        if self.registered.get(name, holder) is not holder:
+            raise UserError(f"Other state is registered as {name!r} already. Choose another name.")
+        if not (hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")):
+            raise UserError(
+                f"Cannot register {name!r}: a {type(holder).__name__} needs both a `state_dict` "
+                "and a `load_state_dict` method."
+            )
+        values.encode(holder.state_dict(), name, [])  # fail now, and not at the first save
+        self.registered[name] = holder
+
+    def save(self, folder: Path, *, wait: bool, retention: Retention | None = None) -> Path:
+        # State that was put on disk because memory is short is not copied into memory.
+        stage = not wait and self._engine.config.optimizer.offload.device != "disk"
+        path = self.saver.start(folder, self._snapshot(), stage=stage, retention=retention)
+        if wait:
+            self.saver.finish()
+        return path
+
+    def load(self, folder: Path, model_only: bool) -> Path:
+        self.saver.finish()
+        paths = on_rank_0(self._world, lambda: list(map(str, required_candidates(folder))))
+        rules = LoadRules.of(self._engine.config.trainer, not model_only, not model_only)
+        return self.load_first_whole(list(map(Path, paths)), rules)
+
+    def load_first_whole(self, paths: Sequence[Path], rules: LoadRules) -> Path:
+        types, aliases = self._weight_types(), self._aliases()
+        shapes = {name: kind.shape for name, kind in types.items()}
+
+        def load_one(checkpoint: Checkpoint) -> None:
+            Loading(self._engine, checkpoint, rules).run(shapes, aliases, self.registered)
+
+        checkpoint = first_whole(self._world, paths, load_one)
+        if rules.context:
+            log.info("Resumed from %s, at step %d.", checkpoint.path, checkpoint.step)
+        else:
+            what = "weights and optimizer state" if rules.optimizer else "weights"
+            log.info("Loaded the %s of %s.", what, checkpoint.path)
+        return checkpoint.path
+
+    def export(self, out: Path) -> None:
+        """The weights reach rank 0 a box at a time, so this needs no shared storage."""
+        types, aliases = self._weight_types(), self._aliases()
+        types |= {alias: types[name] for alias, name in aliases.items()}
+        held = defaultdict(list)
+        for piece in self._engine.weights.pieces(unique=True):
+            held[piece.name].append(piece)
+
+        def fill(box: Piece) -> None:
+            for piece in held[aliases.get(box.name, box.name)]:
+                copy_overlap(piece, box)
+            # One rank has each element and the rest have zeros: a sum of bytes is an exact copy.
+            self._world.all_reduce(box.tensor.view(-1).view(torch.uint8))
+
+        export = Export(types, fill, self._files())
+
+        def write() -> None:
+            try:
+                if self._world.rank == 0:
+                    export.write(out)
+            finally:
+                export.drain()
+
+        together(self._world, write)
+
+    def _snapshot(self) -> Snapshot:
+        engine = self._engine
+        pieces = [
+            *_prefixed("model", engine.weights.pieces(unique=True)),
+            *_prefixed("optimizer", engine.optimizer.pieces(unique=True)),
+        ]
+        optimizer = engine.optimizer.state_dict()
+        state: dict[str, Any] = {}
+
+        def describe() -> None:
+            small: list[Piece] = []
+            registered = {name: holder.state_dict() for name, holder in self.registered.items()}
+            if own_files := _model_files(engine.model):
+                registered = {"megatrain.model": Files(own_files).state_dict()} | registered
+            state["aliases"] = {"model": self._aliases()}
+            state["config"] = engine.config.to_dict()
+            state["data_position"] = engine.data_position.to_dict()
+            state["optimizer"] = values.encode(optimizer, "the optimizer's state", small)
+            state["registered"] = {
+                name: values.encode(value, name, small) for name, value in registered.items()
+            }
+            pieces.extend(small)
+
+        on_rank_0(self._world, describe)
+        return Snapshot(engine.global_step, pieces, state)
+
+    def _aliases(self) -> dict[str, str]:
+        records = self._engine.weights.records
+        return {alias: record.name for record in records for alias in record.names[1:]}
+
+    def _weight_types(self) -> dict[str, TensorType]:
+        """The whole model's parameters and persistent buffers."""
+        topology = self._engine.topology
+        known = {
+            piece.name: (dtype_code(piece.name, piece.tensor.dtype), piece.shape)
+            for piece in self._engine.weights.pieces(unique=True)
+        }
+        for group in (topology.data, topology.tensor, topology.pipe):
+            known = {
+                name: kind for one in group.all_gather_json(known) for name, kind in one.items()
+            }
+        return {
+            name: TensorType(DTYPES[code], tuple(shape)) for name, (code, shape) in known.items()
+        }
+
+    def _files(self) -> dict[str, bytes]:
+        files = _model_files(self._engine.model)
+        for holder in self.registered.values():
+            if isinstance(holder, Files):
+                files |= holder.files
+        return files
+
+
+def _prefixed(part: str, pieces: Iterable[Piece]) -> Iterator[Piece]:
+    return (replace(piece, name=f"{part}/{piece.name}") for piece in pieces)
+
+
+def _model_files(model: Any) -> dict[str, bytes]:
+    """With its config beside them, a Hugging Face model's weights are a folder that it loads."""
+    config = getattr(model, "config", None)
+    if not hasattr(config, "to_json_string"):
+        return {}
+    return {"config.json": config.to_json_string().encode()}
