@@ -42,6 +42,8 @@ class Slot:
         )
         if parameter.is_meta:
             parameter = nn.Parameter(torch.empty(0, dtype=dtype), record.trainable)
+            for module, name in places:
+                module._parameters[name] = parameter
         return cls(record, places, parameter, stand_in)
 
     @property
