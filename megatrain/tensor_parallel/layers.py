@@ -199,6 +199,7 @@ def _cross_entropy(
     layout, group = logits.sharding.moved(-1), logits.sharding.context.group
     layout.context.forget_input()
     scores = local(logits).movedim(1, -1).flatten(0, -2)
+    # As on one rank, the engine computes the loss of 16-bit logits in float32.
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     scores = scores - extreme(group, scores.detach().amax(-1), ReduceOp.MAX).unsqueeze(-1)
 
@@ -220,10 +221,9 @@ def _cross_entropy(
         uniform = (total.log() * weight.sum() - spread[0]) / len(weight)
         losses = losses.lerp(uniform, label_smoothing)
     losses = losses.masked_fill(ignored, 0)
-    if reduction != "none":
-        losses = losses.sum() / counted.sum() if reduction == "mean" else losses.sum()
-    losses = losses.view(target.shape) if reduction == "none" else losses
-    return losses if torch.is_autocast_enabled(logits.device.type) else losses.to(logits.dtype)
+    if reduction == "none":
+        return losses.view(target.shape)
+    return losses.sum() / counted.sum() if reduction == "mean" else losses.sum()
 
 
 @rule(*functions("argmax"))

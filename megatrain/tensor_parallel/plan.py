@@ -203,5 +203,5 @@ def _fingerprint(tensor: Tensor) -> list[float]:
     generator = torch.Generator(values.device).manual_seed(0)
     direction = torch.randn(values.shape, generator=generator, device=values.device)
     norm = float(values.norm())
-    rounding = torch.finfo(tensor.dtype).eps ** 0.5 if tensor.is_floating_point() else 0.0
-    return [norm, float((values * direction).sum()), norm * rounding]
+    eps = torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0.0
+    return [norm, float((values * direction).sum()), norm * min(100 * eps, eps**0.5)]
