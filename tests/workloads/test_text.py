@@ -1,0 +1,154 @@
+import gzip
+import json
+import os
+import time
+from collections import Counter
+
+import pytest
+import sentencepiece
+
+from megatrain.errors import UserError
+from megatrain.workloads.cache import cached
+from megatrain.workloads.text import tokenizers
+from megatrain.workloads.text.corpus import Corpus
+from megatrain.workloads.text.training import trained_tokenizer
+from megatrain.workloads.text.windows import Blend, Windows
+
+LINES = ["The café is open.", "A dog ran in the park.", "Who is at home?"]
+TEXT = "\n".join(LINES)
+RECORDS = [{"id": 1, "text": "\n".join(LINES[:2])}, {"text": None}, {"text": LINES[2]}]
+
+
+def corpus(tmp_path, data, name="my téxt.txt"):
+    (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+    return Corpus.at(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.txt", ("\r\n\r\n".join(LINES) + " \r\n").encode("utf-8-sig")),
+        ("a.TXT", TEXT.replace(" ", "\t\xa0").encode("utf-16")),
+        ("a.jsonl", "\n\n".join(map(json.dumps, RECORDS)).encode("utf-8-sig")),
+        ("a.json", json.dumps(RECORDS, indent=2)),
+    ],
+)
+def test_files_as_people_save_them_read_alike(tmp_path, name, data):
+    assert list(corpus(tmp_path, data, name).lines()) == LINES
+
+
+def test_a_folder_is_read_in_order_without_its_other_files(tmp_path, caplog):
+    (tmp_path / "b").mkdir()
+    for name, data in {"c.txt": LINES[2], "b/x": LINES[1], "a.md": LINES[0]}.items():
+        corpus(tmp_path, data, name)
+    corpus(tmp_path, b"\0", "._a.txt"), corpus(tmp_path, b"\0", "photo.jpg")
+    assert list(Corpus.at(tmp_path).lines()) == LINES
+    assert "photo.jpg" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.txt", " \n\n", "holds no text"),
+        ("a.txt", TEXT.encode("latin-1"), "a.txt, line 1.*UTF-8"),
+        ("a.txt.gz", gzip.compress(b"text"), "Unpack"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": ', "line 3: not valid JSON"),
+        ("a.jsonl", '{"body": "a"}', "line 1.*fields are body.*data.text_key"),
+    ],
+)
+def test_bad_corpora_are_named(tmp_path, name, data, message):
+    with pytest.raises(UserError, match=message):
+        trained_tokenizer([corpus(tmp_path, data, name)], 100)
+
+
+def test_missing_and_empty_places_are_named(tmp_path):
+    with pytest.raises(UserError, match="absent.txt cannot be read"):
+        Corpus.at(tmp_path / "absent.txt")
+    with pytest.raises(UserError, match="holds no text"):
+        Corpus.at(tmp_path)
+
+
+def test_a_vocabulary_too_small_for_the_characters_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"vocab_size is 10.*need \d+ pieces"):
+        trained_tokenizer([corpus(tmp_path, TEXT)], 10)
+
+
+def test_hosts_with_their_own_caches_train_the_same_tokenizer(tmp_path, monkeypatch):
+    models = []
+    for host in "ab":
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / host))
+        models.append(trained_tokenizer([Corpus.default()], 300).files)
+    assert models[0] == models[1]
+
+
+def test_a_corpus_on_one_long_line_is_learnt_and_cut_without_loss(tmp_path):
+    text = " ".join(LINES * 200)
+    source = corpus(tmp_path, text)
+    tokenizer = trained_tokenizer([source], 5000)
+    windows = Windows(source, tokenizer, 7)
+    assert {len(windows[n]) for n in range(len(windows) - 1)} == {7}
+    assert tokenizer.decode([int(t) for n in range(len(windows)) for t in windows[n]]) == text
+
+
+def test_documents_are_parted_by_a_separator(tmp_path):
+    source = corpus(tmp_path, '{"text": "a b"}\n{"text": ""}\n{"text": "b"}', "a.jsonl")
+    tokenizer = trained_tokenizer([source], 100)
+    first, second = tokenizer.encode(["a b", "b"])
+    assert Windows(source, tokenizer, 99)[0].tolist() == [*first, tokenizer.sep, *second]
+
+
+def test_a_foreign_sentencepiece_model_gains_the_special_tokens(tmp_path):
+    with open(tmp_path / "other.model", "wb") as file:
+        settings = {"vocab_size": 30, "hard_vocab_limit": False, "minloglevel": 2}
+        train = sentencepiece.SentencePieceTrainer.train
+        train(sentence_iterator=iter(LINES), model_writer=file, **settings)
+    tokenizer = tokenizers.load(str(tmp_path / "other.model"), "data.tokenizer")
+    pieces = len(sentencepiece.SentencePieceProcessor(model_file=file.name))
+    assert [tokenizer.cls, tokenizer.sep, tokenizer.mask, tokenizer.size] == [
+        pieces + n for n in range(4)
+    ]
+
+
+@pytest.mark.parametrize("data", [b"", b"not a model"])
+def test_a_file_that_is_no_tokenizer_is_refused(tmp_path, data):
+    (tmp_path / "a.model").write_bytes(data)
+    with pytest.raises(UserError, match="data.tokenizer: .*a.model is not a tokenizer"):
+        tokenizers.load(str(tmp_path / "a.model"), "data.tokenizer")
+
+
+def test_sentencepiece_locates_tokens_by_characters(tmp_path):
+    text = "The  café is open."
+    ids, spans = trained_tokenizer([corpus(tmp_path, TEXT)], 500).locate(text)
+    assert [text[a:b] for a, b in spans] == ["The", "café", "is", "open", "."]
+    assert len(ids) == len(spans)
+
+
+def test_a_blend_has_the_weights_shares_and_every_sample():
+    blend = Blend([list("abcdef"), list("xy")], [1, 2])
+    counts = Counter(blend[n] for n in range(len(blend)))
+    assert counts == dict.fromkeys("abcdef", 1) | dict.fromkeys("xy", 6)
+    assert len(Blend([list("abcdef"), list("xy")], None)) == 8
+
+
+def ask_the_cache(path):
+    def make(folder):
+        (folder / "maker").touch()
+        time.sleep(0.2)
+        (folder / "maker").write_text(str(os.getpid()))
+
+    return (cached("test", [path], make) / "maker").read_text()
+
+
+def test_ranks_that_start_together_share_one_result_until_the_file_changes(pool, tmp_path):
+    (path := tmp_path / "a").write_text(str(tmp_path))
+    (maker,) = set(pool.run(3, ask_the_cache, path))
+    assert maker and ask_the_cache(path) == maker
+    path.write_text(str(path))
+    assert ask_the_cache(path) != maker
+
+
+def test_a_cache_that_cannot_be_written_says_how_to_move_it(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    with pytest.raises(UserError, match="XDG_CACHE_HOME"):
+        ask_the_cache(tmp_path / "file")
