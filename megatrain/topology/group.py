@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -58,6 +59,11 @@ class Group:
             self._alone = before
 
     def close(self) -> None:
+        # gloo ignores `abort`, and unfinished work keeps its sockets open. A time-out closes them.
+        for peer in set(range(self.size)) - {self.rank} if self.host_handle else ():
+            with suppress(RuntimeError):
+                never_sent = self.host_handle.recv([torch.empty(1, device="cpu")], peer, 2**20)
+                never_sent.wait(timedelta(milliseconds=1))
         for handle in {self.device_handle, self.host_handle} - {None}:
             handle.abort()
             dist.destroy_process_group(handle)
