@@ -69,6 +69,9 @@ class Absent(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        for target in written(func, args, kwargs or {}):
+            if not isinstance(target, Absent) and target.is_floating_point():
+                target.fill_(torch.nan)  # It cannot turn absent, but must not pass for a result.
         return propagate(func, args, kwargs or {}, origins_of)
 
 
@@ -121,8 +124,8 @@ def propagate(
         return (
             None if not func._schema.returns else targets[0] if len(targets) == 1 else (*targets,)
         )
-    if func.is_view and isinstance(args[0], Absent):
-        sources = args[0].origins
+    if func.is_view:
+        sources = origins(args[0]) or sources
     device = kwargs.get("device") or next((t for t in inputs if not t.is_cpu), inputs[0]).device
 
     def absent(shape: Any) -> Any:

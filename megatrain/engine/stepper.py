@@ -171,9 +171,9 @@ class Stepper:
     @contextmanager
     def _diverting(self, training: bool) -> Iterator[None]:
         stage = self._pipeline.stage
-        with rng.preserved(stage.device), torch.set_grad_enabled(training):
-            with stage.anatomy.diverted(), stage.tuned:
-                yield
+        gradients = torch.enable_grad() if training else torch.no_grad()
+        with rng.preserved(stage.device), gradients, stage.anatomy.diverted(), stage.tuned:
+            yield
 
     @contextmanager
     def _running(self, training: bool) -> Iterator[None]:

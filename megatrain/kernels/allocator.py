@@ -9,7 +9,7 @@ _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def keep_freed_memory() -> None:
-    """By default freed tensors go back to the kernel, and each new one faults its pages in again."""
+    """By default a freed tensor goes back to the kernel, and the next faults its pages in."""
     if _LIBC and "MALLOC_TRIM_THRESHOLD_" not in os.environ:
         _LIBC.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
         _LIBC.mallopt(_MMAP_THRESHOLD, 2**25)  # The most that glibc takes.

@@ -34,7 +34,7 @@ def product_dtype(dtype: torch.dtype, on_cpu: bool) -> torch.dtype:
 
 
 def call(func: Callable[..., Any], half: torch.dtype, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call a norm, a loss or a product. Buffers and masks stay float32, so operands may be mixed."""
+    """Call a norm, a loss or a product. Buffers stay float32, so operands may be mixed."""
     operands = [a for a in _flat((*args, *kwargs.values())) if _is_float(a)]
     dtypes = {operand.dtype for operand in operands}
     if half not in dtypes or not dtypes <= {half, torch.float32}:

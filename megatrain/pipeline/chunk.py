@@ -50,7 +50,7 @@ class Stage:
 
 
 class Activations(NamedTuple):
-    """What a chunk hands on: each earlier call's structure, and the values that are still needed."""
+    """What a chunk hands on: each earlier call's structure, and the values still needed."""
 
     descriptions: dict[int, trees.Description]
     values: dict[Result, Tensor]

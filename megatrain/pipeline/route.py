@@ -61,7 +61,9 @@ class Route:
             weights = [need for need in call.needs if isinstance(need, ParameterRecord)]
             able = [c for c in chunks if all(layout.stages[c] in w.stages for w in weights)]
             call.chunk = (able or chunks)[0 if index in feeds_block else -1]
-        for user, chunk, need in self._needs(layout):
+        # A hidden path also drags in the weights behind it, but is the better thing to name.
+        needs = sorted(self._needs(layout), key=lambda entry: not isinstance(entry[2], Unsendable))
+        for user, chunk, need in needs:
             self._check(user, chunk, need, layout)
             if isinstance(need, Result):
                 self._last_use[need] = max(chunk, self._last_use.get(need, 0))
