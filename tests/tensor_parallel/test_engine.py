@@ -37,6 +37,12 @@ def test_sequence_parallelism_equals_the_reference(pool, layout):
     check(pool, SPLIT, config(**layout, sequence_parallel=True))
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_on_gpus(gpu_pool, sequence_parallel):
+    check(gpu_pool, SPLIT, config(tensor=2, sequence_parallel=sequence_parallel))
+
+
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_a4_recompute_and_stages_repeat_split_dropout(pool, sequence_parallel):
     case = replace(SPLIT, model=partial(Language, dropout=0.3))
