@@ -54,7 +54,7 @@ def run_in_place(config: "Config", arguments: Sequence[str]) -> None:
         json.dump(config.to_dict(given_only=True), file)
         file.flush()
         os.environ[CONFIG_VARIABLE] = file.name
-        _run(script and os.path.abspath(script), arguments)
+        _run(None if script is None else os.path.abspath(script), arguments)
 
 
 def _run(script: str | None, arguments: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from ruamel.yaml import YAML, events
-from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
+from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from megatrain.errors import UserError
@@ -17,9 +17,22 @@ MAX_VALUES = 100_000  # counted with every alias expanded
 
 
 class _Constructor(SafeConstructor):
-    """Keeps `2025-01-31` as text, as YAML 1.2 does: it is usually the name of a folder."""
+    def flatten_mapping(self, node: Any) -> Any:
+        """Refuse duplicate keys here: the reader itself overlooks them beside a `<<` merge."""
+        seen = set()
+        for key, _ in () if node.merge else node.value:  # with `merge`, it was here before
+            if str(key.value) in seen:
+                problem = f'the key "{key.value}" is given twice. Keep one of them.'
+                raise _RepeatedKey(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().flatten_mapping(node)
 
 
+class _RepeatedKey(MarkedYAMLError):
+    pass
+
+
+# As in YAML 1.2, `2025-01-31` and `=` are text. The first is usually the name of a folder.
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 _Constructor.add_constructor("tag:yaml.org,2002:value", SafeConstructor.construct_yaml_str)
 
@@ -93,7 +106,9 @@ def _plain(value: Any, source: str, depth: int) -> Any:
         return {str(key): _plain(item, source, depth + 1) for key, item in value.items()}
     if isinstance(value, list):
         return [_plain(item, source, depth + 1) for item in value]
-    if value is None or isinstance(value, str | int | float):
+    if isinstance(value, str):  # JSON writes a character beyond U+FFFF as two escapes
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+    if value is None or isinstance(value, int | float):
         return value
     raise UserError(f"{source} holds a {type(value).__name__} value. Remove its `!!` tag.")
 
@@ -106,9 +121,11 @@ def _syntax_message(error: MarkedYAMLError, text: str, source: str) -> str:
     # The reader's own message quotes the line, which may hold a secret.
     mark = error.problem_mark or error.context_mark
     place = f"{source}, line {mark.line + 1}" if mark and "\n" in text else source
-    if isinstance(error, DuplicateKeyError):
-        key = str(error.problem).split(" with value")[0].removeprefix("found duplicate key ")
-        return f"{place}: the key {key} is given twice. Keep one of them."
+    if isinstance(error, _RepeatedKey):
+        return f"{place}: {error.problem}"
+    if "\xa0" in text:  # pasted from a web page
+        line = text.partition("\xa0")[0].count("\n") + 1
+        return f"{place}: not valid YAML. Line {line} has a no-break space: type a plain one."
     if "'\\t'" in str(error.problem):
         return f"{place}: YAML does not allow a tab here. Indent with spaces."
     return (

@@ -10,6 +10,8 @@ from megatrain.errors import UserError
 CONFIG_VARIABLE = "MEGATRAIN_CONFIG"
 """Set by `megatrain launch`: the path of a private JSON file with the job's config."""
 
+_SUFFIXES = (".yml", ".yaml", ".json")
+
 
 @dataclass(frozen=True)
 class Place:
@@ -69,18 +71,20 @@ class Arguments:
 def parse_arguments(argv: Sequence[str]) -> Arguments:
     """Pick `CONFIG`, `--preset` and `--set` out of `argv`; the rest is the script's own."""
     values: dict[str, list[str]] = {"--set": [], "--preset": []}
-    others: list[str] = []
-    words = iter(argv)
+    paths: list[tuple[bool, bool, str]] = []
+    words, after_flag = iter(argv), False
     for word in words:
         flag, equals, value = word.partition("=")
         if flag in values:
             values[flag].append(value if equals else next(words, ""))
         elif not word.startswith("-"):
-            others.append(word)
-    paths = [word for word in others if word.lower().endswith((".yml", ".yaml", ".json"))] or others
+            paths.append((not word.lower().endswith(_SUFFIXES), after_flag, word))
+        after_flag = word.startswith("-") and not equals and flag not in values
     if not paths:
         raise UserError(
             "This script needs a config. Run `megatrain launch CONFIG` with runner.script set "
             "to it, or `python SCRIPT CONFIG [--set section.key=VALUE]`."
         )
-    return Arguments(paths[0], next(reversed(values["--preset"]), None), values["--set"])
+    # The likeliest is named like a config, and is not the value of one of the script's flags.
+    path = min(paths, key=lambda candidate: candidate[:2])[2]
+    return Arguments(path, next(reversed(values["--preset"]), None), values["--set"])

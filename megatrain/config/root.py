@@ -35,8 +35,7 @@ class Config(Section):
     runner: RunnerConfig = RunnerConfig()
     topology: TopologyConfig = TopologyConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
-    # Checking the empty default is what reports a missing learning rate by its full name.
-    learning_rate_scheduler: SchedulerConfig = Field(default_factory=dict, validate_default=True)  # type: ignore[assignment]
+    learning_rate_scheduler: SchedulerConfig
     training: TrainingConfig = TrainingConfig()
     trainer: TrainerConfig = TrainerConfig()
     logger: LoggerConfig = LoggerConfig()

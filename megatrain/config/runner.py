@@ -107,8 +107,8 @@ class RunnerConfig(Section):
                 raise ValueError(f"{name!r} is not a valid environment variable. Correct it.")
             if name in _SET_PER_RANK:
                 raise ValueError(f"the launcher sets {name} itself. Remove it.")
-        return {
-            name: str(value).lower() if isinstance(value, int | float) else value
+        return {  # not a float, whose spelling is lost: 1.10 would arrive as 1.1
+            name: str(value).lower() if isinstance(value, int) else value
             for name, value in env.items()
         }
 

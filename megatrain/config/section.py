@@ -64,8 +64,10 @@ class Section(BaseModel):
         values = cls.respell(given)
         cls._refuse_unknown_keys(values)
         for name in cls.subsections():
-            if name in values and values[name] is None:  # a heading with nothing under it
-                del values[name]
+            if values.get(name) is None:  # left out, or a heading with nothing under it
+                values.pop(name, None)
+                if cls.model_fields[name].is_required():  # its own keys say what is required
+                    values[name] = {}
         section = build(values)
         for name, raw in values.items():
             if name in cls.model_fields:

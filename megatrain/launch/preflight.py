@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,7 +54,7 @@ class Meeting:
 
     address: str
     port: int
-    peers: list[str | None]
+    peers: Sequence[str | None]
 
 
 def preflight(plan: Plan, agents: Connections, signals: Signals, patience: float | None) -> Meeting:

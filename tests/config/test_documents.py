@@ -1,0 +1,78 @@
+from contextlib import suppress
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from megatrain import Config, UserError
+from megatrain.config.documents import parse_yaml, read_document
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 60))
+
+
+def test_it_is_yaml_1_2():
+    text = "base: &b {rate: 1e-8, on: no}\nmine: {<<: *b, flag: False, day: 2025-01-31,}"
+    assert parse_yaml(text, "x")["mine"] == {
+        "rate": 1e-8,
+        "on": "no",
+        "flag": False,
+        "day": "2025-01-31",
+    }
+
+
+def test_json_reads_as_json_does():
+    assert parse_yaml('{\n\t"a":\t{"b":"\\ud83d\\ude00\\/"}\n}', "x") == {"a": {"b": "😀/"}}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("a: 1\nb: 2\na: 3\n", 'line 3: the key "a" is given twice'),
+        ('{"a": 1,\n "a": 2}', "given twice"),
+        ("b: &b {x: 1}\nc:\n  <<: *b\n  y: 1\n  y: 2\n", "line 5: .*given twice"),
+        ("a:\n\tb: 1\n", "line 2: .* Indent with spaces"),
+        ("a: [1\nb: 2\n", "line 2: not valid YAML"),
+        ("a: !!python/name:os.getcwd\n", "not valid YAML"),
+        ("a:\xa01\nb: 2\n", "Line 1 has a no-break space"),
+        ("a: !!int x\n", "not valid YAML"),
+        ("a: !!binary aGk=\n", "bytes"),
+        ("# nothing\n", "is empty"),
+        ("- a\n", "key: value"),
+        (BOMB, "limit of 100,000 values"),
+        ("a: &a [*a]\n", "limit of 100,000 values"),
+        ("a: " + "[" * 5000, "limit of 32 levels"),
+        ("#" * 1_000_001, "limit of 1,000,000 characters"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_file_is_refused_by_name(tmp_path, text, words):
+    (tmp_path / "c.yml").write_text(text)
+    with pytest.raises(UserError, match=f"c.yml.*{words}"):
+        read_document(tmp_path / "c.yml")
+
+
+PIECES = [
+    *"{}[]:,-?&*!|>'\"#%@ \n\ta1.",
+    ": ",
+    "<<",
+    "!!set",
+    "!!float",
+    "null",
+    "topology",
+    "runner",
+    "env",
+    "presets",
+    "data",
+    "workload",
+]
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=25).map("".join))
+def test_any_text_gives_a_config_or_a_user_error(text):
+    for key in ("topology", "runner.env", "runner.docker_config.docker_mounts", "presets", "data"):
+        with suppress(UserError):
+            made = Config.from_dict(
+                {"scheduler": {"learning_rate": 1}}, overrides=[f"{key}={text}"]
+            )
+            assert Config.from_dict(made.to_dict()).topology.world_size >= 1
