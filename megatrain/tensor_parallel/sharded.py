@@ -89,7 +89,7 @@ class Sharded(Tensor):
         )
         return func(*args, **(kwargs or {}))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         # Printing on one rank must not start a collective.
         return f"Sharded(shape={tuple(self.shape)}, dim={self.sharding.dim}, part={self._part})"
 
