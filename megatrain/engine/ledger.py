@@ -19,8 +19,11 @@ class Ledger:
         """The totals that are not zero."""
         unknown = [name for name in entries if name not in self._names]
         row = [entries.get(name, 0.0) for name in self._names] + [len(unknown)]
-        vector = torch.tensor(row, dtype=torch.float64, device="cpu")
-        *totals, any_unknown = self._world.all_reduce(vector).tolist()
+        # Added in rank order. An all-reduce's order depends on where a name stands in the row,
+        # which differs after a resume, and the last bit of the norm reaches the weights.
+        table = torch.zeros(self._world.size, len(row), dtype=torch.float64, device="cpu")
+        table[self._world.rank] = torch.tensor(row, dtype=torch.float64, device="cpu")
+        *totals, any_unknown = self._world.all_reduce(table).cumsum(0)[-1].tolist()
         if not any_unknown:
             return {name: total for name, total in zip(self._names, totals, strict=True) if total}
         for names in self._world.all_gather_json(unknown):
