@@ -73,7 +73,7 @@ class Trainer:
         self._reports = Reports(self.engine.config.logger)
         with self._stopping.catching_signals(), self._folders(), self._reports:
             unlogged = self._resume()
-            first, total = self.engine.global_step, self._train.total_steps
+            first, total = self.engine.global_step, self._total_steps()
             if not (unlogged or self._only_evaluates) and total is not None and first >= total:
                 return self._already_finished()
             self._open_displays(0 if self._only_evaluates else total)
@@ -106,7 +106,7 @@ class Trainer:
         """Returns whether the step that was loaded has yet to be evaluated and logged."""
         engine, state = self.engine, self._state
         engine.checkpoints.registered[STATE_NAME] = state
-        own = resume(engine)
+        own = resume(engine, self._train)
         if not own:  # a run that branches off another is a run of its own
             state.run_id = new_run_id()
         step = engine.global_step
@@ -132,6 +132,13 @@ class Trainer:
         if idle:
             log.warning("trainer.%s has no effect without trainer.save_dir.", idle[0])
 
+    def _total_steps(self) -> int | None:
+        """With no length in the config a run is one epoch, however often it is started."""
+        unlimited = self._config.train_iterations is None and self._config.train_epochs is None
+        if unlimited and self.engine.data_position.epoch > 0:
+            return self.engine.global_step
+        return self._train.total_steps
+
     def _open_displays(self, total: int | None) -> None:
         engine = self.engine
         run = (engine.global_step, total, self._state.run_id, engine.config.to_dict())
@@ -150,8 +157,10 @@ class Trainer:
             due = last or now.ends(config.eval_interval, config.eval_interval_epochs)
             self._state.evaluation_due = due and self._evaluates
             if last or request:
+                self._meet()
                 self._saving.save_now()
             elif overdue or now.ends(config.save_interval, config.save_interval_epochs):
+                self._meet()
                 self._saving.start()
             self._evaluate_and_log()
             if last or request:
@@ -209,7 +218,12 @@ class Trainer:
         if self._metrics is not None:
             metrics |= self._metrics(self.engine)
         self._call("on_evaluate", metrics)
+        self._meet()
         return {name: float(value) for name, value in metrics.items()}
+
+    def _meet(self) -> None:
+        """A hook that saves on one rank alone must end in a clear error, not in crossed wires."""
+        self.engine._meet("Trainer.run")
 
     def _call(self, hook: str, *arguments: Any) -> None:
         for callback in self._callbacks:

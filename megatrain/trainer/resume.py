@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from megatrain.checkpoint import Checkpoint, CheckpointError
@@ -9,7 +10,7 @@ from megatrain.checkpoint.errors import DamagedError, on_rank_0
 from megatrain.checkpoint.folder import candidates, newest_first
 from megatrain.config import Config
 from megatrain.config.trainer import TrainerConfig
-from megatrain.engine import Engine
+from megatrain.engine import Engine, Loader
 from megatrain.engine.loading import LoadRules
 
 log = logging.getLogger("megatrain")
@@ -31,20 +32,32 @@ def refuse_used_folder(engine: Engine) -> None:
     on_rank_0(engine.topology.world, lambda: len(_own_checkpoints(engine.config.trainer)))
 
 
-def resume(engine: Engine) -> bool:
+def resume(engine: Engine, train: Loader) -> bool:
     """Load what the config asks for, and return whether that was this run's own checkpoint."""
     config, world = engine.config.trainer, engine.topology.world
     if own := on_rank_0(world, lambda: [path.name for path in _own_checkpoints(config)]):
         # The rules for `load_dir` were for the run's start: here they would undo its work.
         paths = [Path(config.save_dir or "", name) for name in own]
+        _place(engine, train)
         engine.checkpoints.load_first_whole(paths, LoadRules())
         return True
     if given := on_rank_0(world, lambda: [str(path) for path in _given_checkpoints(config)]):
         rules = LoadRules.of(config, config.load_optimizer_states, config.load_context)
+        _place(engine, train)
         engine.checkpoints.load_first_whole([Path(path) for path in given], rules)
     elif config.load_dir:
         log.warning("trainer.load_dir %s holds no checkpoint: starting afresh.", config.load_dir)
     return False
+
+
+def _place(engine: Engine, train: Loader) -> None:
+    """Until it has seen a batch, each stage would load all weights outside the blocks.
+
+    A stream is left alone, since it may not give its first batch twice.
+    """
+    if engine.topology.pipe.size > 1 and train.steps_per_epoch is not None:
+        for batch in islice(train, 1):
+            engine.place(batch)
 
 
 def _own_checkpoints(config: TrainerConfig) -> list[Path]:
