@@ -3,9 +3,8 @@
 workload: bert-mlm
 
 architecture:
-  vocab_size: 2000
+  vocab_size: 1200
   hidden_size: 128
-  intermediate_size: 256
   num_hidden_layers: 2
   num_attention_heads: 4
   dropout: 0.0
@@ -35,7 +34,7 @@ training:
   weight_decay: 0.01
 
 trainer:
-  train_iterations: 600
+  train_iterations: 450
 
 logger:
   log_dir: runs/quickstart

@@ -93,7 +93,9 @@ class ShowGuesses:
     text: MaskedText
 
     def on_end(self, trainer: Trainer) -> None:
-        indices = sorted({len(self.text) * n // _SHOWN_WORDS for n in range(_SHOWN_WORDS)})
+        indices = sorted(
+            {int(len(self.text) * (n + 0.5) / _SHOWN_WORDS) for n in range(_SHOWN_WORDS)}
+        )
         samples = [self._one_word_masked(self.text.plain(index)) for index in indices]
         guesses = torch.cat(trainer.engine.predict(_best_guesses, samples, collate_fn=collate))
         if trainer.engine.is_main:
@@ -104,10 +106,10 @@ class ShowGuesses:
         """Masks the whole word that is nearest the middle, if there is one."""
         decode, tokens = self.text.tokenizer.decode, ids.tolist()
 
-        def merit(position: int) -> tuple[bool, int]:
+        def merit(position: int) -> tuple[bool, bool, int]:
             word = decode(tokens[position : position + 1])
             whole = decode(tokens[position - 1 : position + 2]).split()[1:-1] == [word]
-            return whole and word.isalpha(), -abs(position - len(tokens) // 2)
+            return word.isalpha(), whole, -abs(position - len(tokens) // 2)
 
         masked = torch.tensor([max(range(1, len(tokens) - 1), key=merit)])
         return Sample(ids.index_fill(0, masked, self.text.tokenizer.mask), masked, ids[masked])
