@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from megatrain import heartbeat
@@ -28,9 +29,7 @@ class Staging:
         devices = {piece.tensor.device for piece in pieces if piece.tensor.is_cuda}
         if len(self._buffer) < sum(spans):
             del self._buffer  # so that the old and the new never exist together
-            self._buffer = torch.empty(
-                sum(spans), dtype=torch.uint8, device="cpu", pin_memory=bool(devices)
-            )
+            self._buffer = _host_memory(sum(spans), pinned=bool(devices))
         copies, at = [], 0
         for piece, span in zip(pieces, spans, strict=True):
             live = piece.tensor
@@ -40,6 +39,13 @@ class Staging:
         for device in devices:
             torch.cuda.synchronize(device)
         return copies
+
+
+def _host_memory(size: int, pinned: bool) -> torch.Tensor:
+    if pinned:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    # NumPy asks for huge pages, which spares the first copy most of its page faults.
+    return torch.from_numpy(np.empty(size, np.uint8))
 
 
 def write_shard(path: Path, pieces: Iterable[Piece]) -> Index:

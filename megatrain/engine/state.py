@@ -7,14 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from megatrain.checkpoint import Checkpoint, Files, Retention, Saver, Snapshot, values
-from megatrain.checkpoint.boxes import copy_overlap
+from megatrain.checkpoint.boxes import copy_overlap, whole_piece
 from megatrain.checkpoint.errors import on_rank_0, together
 from megatrain.checkpoint.export import Export
 from megatrain.checkpoint.search import first_whole, required_candidates
-from megatrain.checkpoint.tensorfile import DTYPES, TensorType, dtype_code
+from megatrain.checkpoint.tensorfile import DTYPES, TensorType, dtype_code, raw_bytes
 from megatrain.engine.loading import Loading, LoadRules
 from megatrain.errors import UserError
 from megatrain.topology import Piece
@@ -86,7 +87,7 @@ class Checkpoints:
             for piece in held[aliases.get(box.name, box.name)]:
                 copy_overlap(piece, box)
             # One rank has each element and the rest have zeros: a sum of bytes is an exact copy.
-            self._world.all_reduce(box.tensor.view(-1).view(torch.uint8))
+            self._world.all_reduce(torch.from_numpy(np.asarray(raw_bytes(box.tensor))))
 
         export = Export(types, fill, self._files())
 
@@ -102,7 +103,7 @@ class Checkpoints:
     def _snapshot(self) -> Snapshot:
         engine = self._engine
         pieces = [
-            *_prefixed("model", engine.weights.pieces(unique=True)),
+            *_prefixed("model", self._own_weights()),
             *_prefixed("optimizer", engine.optimizer.pieces(unique=True)),
         ]
         optimizer = engine.optimizer.state_dict()
@@ -125,6 +126,12 @@ class Checkpoints:
         on_rank_0(self._world, describe)
         return Snapshot(engine.global_step, pieces, state)
 
+    def _own_weights(self) -> Iterator[Piece]:
+        yield from self._engine.weights.pieces(unique=True)
+        for record in self._engine.weights.records:
+            if 0 in record.shape and self._world.rank == 0:  # no elements, and so no owner
+                yield whole_piece(record.name, torch.empty(record.shape))
+
     def _aliases(self) -> dict[str, str]:
         records = self._engine.weights.records
         return {alias: record.name for record in records for alias in record.names[1:]}
@@ -134,7 +141,7 @@ class Checkpoints:
         topology = self._engine.topology
         known = {
             piece.name: (dtype_code(piece.name, piece.tensor.dtype), piece.shape)
-            for piece in self._engine.weights.pieces(unique=True)
+            for piece in self._own_weights()
         }
         for group in (topology.data, topology.tensor, topology.pipe):
             known = {
@@ -158,7 +165,7 @@ def _prefixed(part: str, pieces: Iterable[Piece]) -> Iterator[Piece]:
 
 def _model_files(model: Any) -> dict[str, bytes]:
     """With its config beside them, a Hugging Face model's weights are a folder that it loads."""
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     if not hasattr(config, "to_json_string"):
         return {}
     return {"config.json": config.to_json_string().encode()}

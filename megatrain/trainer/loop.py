@@ -81,6 +81,7 @@ class Trainer:
             if unlogged or self._only_evaluates:
                 self._evaluate_and_log()
             request = 0 if self._only_evaluates else self._take_steps(total)
+            self._saving.collect()
             on_rank_0(world, self._reports.finish)
             if request:
                 self._stop(request)

@@ -20,7 +20,7 @@ COMMON = [
     "scheduler.learning_rate_decay_iters=6",
     "scheduler.learning_rate_warmup_steps=2",
     f"trainer.train_iterations={STEPS}",
-    "optimizer.eps=1e-5",  # the keys' bias has a gradient of pure rounding, which Adam would blow up
+    "optimizer.eps=1e-5",  # the gradient of the keys' bias is rounding, which Adam would blow up
 ]
 OPTIMIZERS = {
     "adamw": ["optimizer.method=adamw", "optimizer.momentum=0"],

@@ -189,6 +189,44 @@ def test_both_exports_are_the_full_state_dict(pool, tmp_path, precision):
     assert weights.keys() == Model().state_dict().keys()
 
 
+def _odd_weights(folder, pipe):
+    torch.manual_seed(pipe)
+    model = torch.nn.Sequential(torch.nn.Linear(5, 3), torch.nn.BatchNorm1d(3))
+    model[0].bias.requires_grad_(False)
+    model[1].nothing = torch.nn.Parameter(torch.empty(0), requires_grad=False)
+    config = mt.Config.from_dict(settings(pipe=pipe))
+    engine = mt.Engine(model, lambda model, batch: model(batch.double()).exp().mean(), config)
+    if pipe == 1:
+        engine.load(folder)
+    else:
+        engine.train_step(BATCH)
+        engine.save(folder)
+        engine.export(folder / "out")
+    return engine.full_state_dict()
+
+
+def test_buffers_and_frozen_and_empty_weights_are_kept(pool, tmp_path):
+    saved = pool.run(2, _odd_weights, tmp_path, 2)[0]
+    assert saved["1.num_batches_tracked"] > 0 and "1.nothing" in saved
+    assert_same_weights(_odd_weights(tmp_path, 1), saved, tolerance=0)
+    assert_same_weights(load_file(tmp_path / "out" / "model.safetensors"), saved, tolerance=0)
+
+
+def test_a_hugging_face_model_exports_as_its_own_folder(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    shape = transformers.GPT2Config(vocab_size=13, n_positions=8, n_embd=8, n_layer=2, n_head=2)
+    engine = mt.Engine(
+        transformers.GPT2LMHeadModel(shape),
+        lambda model, batch: model(batch, labels=batch, use_cache=False).loss,
+        mt.Config.from_dict(settings(training={"precision": "float32"})),
+        blocks="transformer.h",
+    )
+    engine.train_step(BATCH)
+    export_checkpoint(engine.save(tmp_path), tmp_path / "out")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert loaded(BATCH, labels=BATCH).loss.item() == close(engine.eval_step(BATCH).loss, 1e-5)
+
+
 def _export_to(out):
     trained(settings(pipe=2)).export(out)
 
