@@ -89,6 +89,8 @@ def operands(args: Iterable[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
 
 def written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that an operation changes in place."""
+    if func.overloadpacket in (aten.native_batch_norm, aten.cudnn_batch_norm):
+        return list(operands(args[3:5] if args[5] else (), {}))  # Their schemas do not own up.
     if not func._schema.is_mutable:
         return []
     values = [

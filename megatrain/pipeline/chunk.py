@@ -16,7 +16,7 @@ from megatrain.absent import Absent, AbsentRead
 from megatrain.errors import UserError
 from megatrain.kernels import TunedPath
 from megatrain.pipeline.anatomy import Anatomy, Run, Unit
-from megatrain.pipeline.effects import Effects, attributes_restored, buffers_restored
+from megatrain.pipeline.effects import BufferCopies, Effects, attributes_restored
 from megatrain.pipeline.layout import Layout
 from megatrain.pipeline.rehearsal import describe_result
 from megatrain.pipeline.route import Result, Route
@@ -202,6 +202,8 @@ def _discard(tensor: Any) -> Any:
 def _recomputed(stage: Stage, unit: Unit, args: Any, kwargs: Any) -> Any:
     address, calls, block = rng.address(), itertools.count(), unit.block
     assert block is not None
+    modules = list(unit.module.modules())
+    buffers = BufferCopies(modules)
     # The lists and dicts that the first run may change; the second gets them as they were.
     frozen = [value.copy() if type(value) in (list, dict) else value for value in args]
     named = {k: v.copy() if type(v) in (list, dict) else v for k, v in kwargs.items()}
@@ -210,9 +212,9 @@ def _recomputed(stage: Stage, unit: Unit, args: Any, kwargs: Any) -> Any:
         if next(calls) == 0:
             return unit.forward(*args, **kwargs)
         stage.residency.reach(block)
-        again, modules = Run(stage.device), list(unit.module.modules())
+        again = Run(stage.device)
         again.inside = unit
-        with again.active(), attributes_restored(modules), buffers_restored(modules):
+        with again.active(), attributes_restored(modules), buffers.in_use():
             rng.move_to(stage.device, address)
             return unit.forward(*frozen, **named)
 

@@ -75,14 +75,23 @@ def attributes_restored(modules: Iterable[nn.Module]) -> Iterator[None]:
             (container.extend if isinstance(container, list) else container.update)(before)
 
 
-@contextmanager
-def buffers_restored(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Let a repeated run work on copies of the buffers, so that statistics move only once."""
-    saved = [(module._buffers, module._buffers.copy()) for module in modules if module._buffers]
-    for buffers, before in saved:
-        buffers.update({name: b.clone() for name, b in before.items() if b is not None})
-    try:
-        yield
-    finally:
-        for buffers, before in saved:
-            buffers.update(before)
+class BufferCopies:
+    """For a repeated run, which must see the buffers as the first did, and not move them."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._copies = [
+            (module, {name: b.clone() for name, b in module._buffers.items() if b is not None})
+            for module in modules
+            if module._buffers
+        ]
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        real = [(module, module._buffers.copy()) for module, _ in self._copies]
+        for module, copies in self._copies:
+            module._buffers.update(copies)
+        try:
+            yield
+        finally:
+            for module, buffers in real:
+                module._buffers.update(buffers)

@@ -12,7 +12,7 @@ from torch import Tensor
 from megatrain import heartbeat, rng, schedule, trees
 from megatrain.pipeline.anatomy import Run
 from megatrain.pipeline.chunk import Activations, ChunkRun, Stage
-from megatrain.pipeline.effects import buffers_restored
+from megatrain.pipeline.effects import BufferCopies
 from megatrain.pipeline.rehearsal import Rehearser
 from megatrain.pipeline.route import Result, Route
 from megatrain.pipeline.transport import Message, Transport
@@ -74,6 +74,7 @@ class _InFlight:
     route: Route
     received: Activations
     outputs: list[Tensor]
+    buffers: BufferCopies
 
 
 class _Step:
@@ -138,8 +139,10 @@ class _Step:
                 _open(self._mail.pop((False, index, chunk))) if chunk else Activations({}, {})
             )
             run = ChunkRun(self._stage, chunk, route, received, keep=not self._again)
+            anatomy = self._stage.anatomy
+            buffers = BufferCopies(anatomy.model.modules() if self._again else ())
             # Glue runs once for each chunk, but its buffers must move once for each rank.
-            with buffers_restored(() if chunk == self._final_chunk else self._stage.anatomy.glue):
+            with BufferCopies(() if chunk == self._final_chunk else anatomy.glue).in_use():
                 result = run.run(lambda: micro_batch.start(self._stage.device))
         micro_batch.logged += run.logged
         if chunk == layout.last:
@@ -147,7 +150,9 @@ class _Step:
         else:
             self._mail[False, index, chunk + 1] = _seal(run.sent)
         if self._training:
-            self._in_flight[chunk, index] = _InFlight(route, received, _outputs(run, result))
+            self._in_flight[chunk, index] = _InFlight(
+                route, received, _outputs(run, result), buffers
+            )
 
     def _backward(self, chunk: int, index: int, defer: bool) -> None:
         stage, flight = self._stage, self._in_flight.pop((chunk, index), None)
@@ -175,7 +180,7 @@ class _Step:
         with stage.residency.forward(stage.layout.blocks[chunk]):
             if flight is not None and micro_batch is not None:
                 run = ChunkRun(stage, chunk, flight.route, flight.received)
-                with buffers_restored(stage.anatomy.model.modules()):
+                with flight.buffers.in_use():
                     flight.outputs = _outputs(run, run.run(lambda: micro_batch.start(stage.device)))
 
     def _reducing(self, chunk: int, index: int) -> AbstractContextManager[None]:

@@ -19,7 +19,7 @@ from megatrain import trees
 from megatrain.absent import Absent, AbsentRead
 from megatrain.errors import UserError
 from megatrain.pipeline.anatomy import Anatomy, Run, Unit
-from megatrain.pipeline.effects import Effects, Key, attributes_restored, buffers_restored
+from megatrain.pipeline.effects import BufferCopies, Effects, Key, attributes_restored
 from megatrain.pipeline.route import Call, Result, Route, Unsendable
 from megatrain.pipeline.tracker import Tracker
 from megatrain.topology import ParameterRecord
@@ -184,7 +184,7 @@ class _Rehearsal(Run):
             return (whole if self.tracker.origins(whole) is None else zeros(whole)).clone()
 
         modules = list(unit.module.modules())
-        with attributes_restored(modules), buffers_restored(modules):
+        with attributes_restored(modules), BufferCopies(modules).in_use():
             for parameters in (module._parameters for module in modules):
                 parameters.update({n: zeros(p) for n, p in parameters.items() if p is not None})  # type: ignore[misc]
             try:

@@ -259,7 +259,13 @@ class Structured(Block):
         carried = Carried(hidden.mean(-1, keepdim=True), carried.label + "a")
         nested = (hidden.sin(), [first, carried])
         flag = not state["flag"]
-        return {"hidden": hidden, "nested": nested, "nothing": None, "depth": depth + 1, "flag": flag}
+        return {
+            "hidden": hidden,
+            "nested": nested,
+            "nothing": None,
+            "depth": depth + 1,
+            "flag": flag,
+        }
 
 
 def structured_loss(model, batch):
