@@ -14,6 +14,7 @@ from megatrain.launch.plan import Plan
 from megatrain.launch.preflight import HostProblems, Interrupted, Meeting, preflight
 from megatrain.launch.runners import make_links, uses_pdsh
 from megatrain.launch.supervisor import Supervisor, relay
+from megatrain.launch.wire import Message
 
 
 def run_job(plan: Plan, arguments: Sequence[str]) -> int:
@@ -75,9 +76,9 @@ class _Job:
                 make_links(plan, Path(folder), have_pdsh=self._have_pdsh), patience
             )
             try:
-                meeting = preflight(plan, agents, self._signals, patience)
+                meeting, places = preflight(plan, agents, self._signals, patience)
                 shutil.rmtree(folder)  # its pipes are open now; a killed launcher leaves nothing
-                self._start(plan, agents, meeting)
+                self._start(plan, agents, meeting, places)
                 return Supervisor(plan, agents, self._console, self._signals).run()
             finally:
                 for _, message in agents.finish():
@@ -85,7 +86,9 @@ class _Job:
                         relay(message, self._console)
                 agents.kill()
 
-    def _start(self, plan: Plan, agents: Connections, meeting: Meeting) -> None:
+    def _start(
+        self, plan: Plan, agents: Connections, meeting: Meeting, places: dict[int, Message]
+    ) -> None:
         place = "" if plan.is_here else f", meeting at {meeting.address} port {meeting.port}"
         self._console.say(summary(plan) + place)
         settings = plan.config.to_dict(given_only=True)
@@ -106,7 +109,4 @@ class _Job:
             "terminal": self._console.terminal_size(),
             "merged": self._console.merged,
         }
-        places = zip(plan.first_ranks, meeting.peers, strict=True)
-        agents.send(
-            order, {i: {"rank": rank, "peer": peer} for i, (rank, peer) in enumerate(places)}
-        )
+        agents.send(order, places)

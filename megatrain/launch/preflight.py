@@ -57,7 +57,10 @@ class Meeting:
     peers: Sequence[str | None]
 
 
-def preflight(plan: Plan, agents: Connections, signals: Signals, patience: float | None) -> Meeting:
+def preflight(
+    plan: Plan, agents: Connections, signals: Signals, patience: float | None
+) -> tuple[Meeting, dict[int, Message]]:
+    """Returns where the ranks meet, and what each host must know to start its own."""
     problems: list[tuple[int, str]] = []
     hosts = set(range(len(plan.hosts)))
     roles = {i: {"first": i == 0, "devices": host.devices} for i, host in enumerate(plan.hosts)}
@@ -75,7 +78,7 @@ def preflight(plan: Plan, agents: Connections, signals: Signals, patience: float
         meeting = _choose_meeting(plan, addresses, meeting.port, routes, problems)
     if problems:
         raise HostProblems(plan, problems)
-    return meeting
+    return meeting, _places(plan, meeting, reports)
 
 
 def _check_order(plan: Plan, patience: float | None) -> Message:
@@ -192,6 +195,24 @@ def _choose_meeting(
     problems += [(host, problem) for host, found in routes.items() if address not in found]
     ends = [found[address] for found in routes.values() if address in found]
     return Meeting(address, port, [near for near, _ in ends[:1]] + [far for _, far in ends])
+
+
+def _places(plan: Plan, meeting: Meeting, reports: dict[int, Message]) -> dict[int, Message]:
+    """Each host's first rank, and its ranks' position among all that share its cores."""
+    names = [reports[host]["cores"] or host for host in range(len(plan.hosts))]
+    sharers: Counter[str | int] = Counter()
+    positions = []
+    for host, name in zip(plan.hosts, names, strict=True):
+        positions.append(sharers[name])
+        sharers[name] += len(host.devices)
+    return {
+        host: {
+            "rank": rank,
+            "peer": meeting.peers[host],
+            "cores": (positions[host], sharers[names[host]]),
+        }
+        for host, rank in enumerate(plan.first_ranks)
+    }
 
 
 def _some(names: list[str]) -> str:

@@ -96,6 +96,7 @@ def test_a_script_gets_its_typed_config_with_the_sizes_that_were_given(site):
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+@on("local", "ssh")  # the cluster's hosts are one machine
 def test_each_rank_has_its_own_cores(site, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     script = "report(cpus=list(os.sched_getaffinity(0)), threads=os.environ['OMP_NUM_THREADS'])"

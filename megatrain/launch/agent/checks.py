@@ -32,6 +32,7 @@ class HostCheck:
             "megatrain": __version__,
             "torch": devices.torch_version(),
             "gpus": gpus,
+            "cores": devices.cores_name(),
             "port": self._port and self._port.number,
             "addresses": network.own_addresses() if self._is_first else [],
             "marker": self._marker,

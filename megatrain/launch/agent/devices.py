@@ -48,6 +48,14 @@ def physical_cores() -> list[list[int]]:
     return [cores[key] for key in sorted(cores, key=lambda key: key[0])]
 
 
+def cores_name() -> str | None:
+    """Equal on "hosts" that have the very same cores, as containers on one machine may."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + str(physical_cores())
+    except OSError:
+        return None
+
+
 def share_cores(cores: list[list[int]], ranks: int) -> list[tuple[list[int], int]]:
     """For each rank its own CPUs and its number of threads. With too few, none is pinned."""
     if len(cores) < ranks:

@@ -38,7 +38,8 @@ def start_ranks(order: Message, slots: list[int], folder: Path) -> list["Rank"]:
     defaults = {}
     if interface := network.interface_towards(order["mine"]["peer"]):
         defaults = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-    shares = devices.share_cores(devices.physical_cores(), len(slots))
+    first, sharers = order["mine"]["cores"]
+    shares = devices.share_cores(devices.physical_cores(), sharers)[first : first + len(slots)]
     ranks = []
     for position, (device, (cores, threads)) in enumerate(zip(slots, shares, strict=True)):
         number = order["mine"]["rank"] + position
