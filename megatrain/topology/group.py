@@ -1,6 +1,7 @@
 """A set of ranks and the collectives among them."""
 
 import json
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -12,6 +13,10 @@ from torch import Tensor
 
 from megatrain import heartbeat, trees
 from megatrain.errors import UserError
+
+# torch 2.13 deprecates the older names, which are all that 2.11 has.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class Pending:
@@ -64,9 +69,12 @@ class Group:
             with suppress(RuntimeError):
                 never_sent = self.host_handle.recv([torch.empty(1, device="cpu")], peer, 2**20)
                 never_sent.wait(timedelta(milliseconds=1))
-        for handle in {self.device_handle, self.host_handle} - {None}:
-            handle.abort()
-            dist.destroy_process_group(handle)
+        if self.device_handle is not self.host_handle:
+            # NCCL's abort may wait for other groups' kernels, and for the other ranks' aborts.
+            threading.Thread(target=self.device_handle.abort, daemon=True).start()
+        if self.host_handle is not None:
+            self.host_handle.abort()
+            dist.destroy_process_group(self.host_handle)
         self.device_handle = self.host_handle = None
 
     @property
@@ -101,7 +109,7 @@ class Group:
         parts = whole.view(self.size, -1)
         handle = self.handle(whole)
         if not whole.is_cpu:
-            work = dist.all_gather_into_tensor(whole.view(-1), parts[self.rank], handle, True)
+            work = _all_gather(whole.view(-1), parts[self.rank], handle, True)
             return Pending([work])
         # gloo's all-gather goes through a second buffer of the whole size.
         others = [index for index in range(self.size) if index != self.rank]
@@ -116,7 +124,7 @@ class Group:
         handle = self.handle(whole)
         if not whole.is_cpu:
             own = parts[self.rank]
-            work = dist.reduce_scatter_tensor(own, whole.view(-1), group=handle, async_op=True)
+            work = _reduce_scatter(own, whole.view(-1), group=handle, async_op=True)
             return Pending([work])
         # gloo's reduce-scatter is an all-reduce; sending each part to its owner moves half of that.
         others = [index for index in range(self.size) if index != self.rank]
