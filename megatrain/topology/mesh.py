@@ -19,6 +19,8 @@ from megatrain.topology.group import Group
 
 # Slowest first: the ranks of a tensor group, which talk the most, are neighbours.
 _AXES = ("pipe", "data", "tensor")
+# Longer than the launcher's watchdog waits, which names the stuck rank. NCCL's default is shorter.
+_TIMEOUT = timedelta(minutes=30)
 
 
 class Topology:
@@ -61,6 +63,8 @@ class Topology:
         """Drop the connections, so that ranks which wait for this one fail instead of hanging."""
         for group in (self.world, self.pipe, self.data, self.tensor, *self._among_stages.values()):
             group.close()
+        if self.device.type == "cuda":
+            atexit.unregister(_stop_default_group)  # It would wait for aborts that may never end.
 
     def _along(self, axis: str, mesh: np.ndarray) -> Group:
         rows = np.moveaxis(mesh, _AXES.index(axis), -1)
@@ -70,8 +74,8 @@ class Topology:
         """Make a group of each row, as every rank must, and return the one with this rank."""
         own = Group([self.rank])
         for ranks in rows.tolist() if rows.shape[1] > 1 else ():
-            host = dist.new_group(ranks, backend="gloo")
-            device = dist.new_group(ranks, backend="nccl") if self.device.type == "cuda" else host
+            host = dist.new_group(ranks, _TIMEOUT, "gloo")
+            device = dist.new_group(ranks, _TIMEOUT, "nccl") if self.device.type == "cuda" else host
             if self.rank in ranks:
                 own = Group(ranks, ranks.index(self.rank), device, host)
         _keep_gloo_from_preempting()
@@ -119,7 +123,7 @@ def _start_default_group(device: torch.device) -> None:
             *address,
             place.world_size,
             is_master=place.rank == 0,
-            timeout=timedelta(minutes=30),
+            timeout=_TIMEOUT,
             master_listen_fd=socket.create_server(address).detach() if place.rank == 0 else None,
         )
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
