@@ -33,6 +33,13 @@ def product_dtype(dtype: torch.dtype, on_cpu: bool) -> torch.dtype:
     return dtype if any(getattr(torch.cpu, name, bool)() for name in checks) else torch.float32
 
 
+@functools.cache
+def widens_products(device: torch.device) -> bool:
+    """Whether the device multiplies 16-bit matrices straight into a float32 one."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def call(func: Callable[..., Any], half: torch.dtype, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call a norm, a loss or a product. Buffers stay float32, so operands may be mixed."""
     operands = [a for a in _flat((*args, *kwargs.values())) if _is_float(a)]
