@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatrain.kernels.precision import HALF, product_dtype
+from megatrain.kernels.precision import HALF, product_dtype, widens_products
 
 Sink = Callable[[], tuple[Tensor, bool]]
 """Gives the tensor in which a weight's gradient adds up, and whether it holds nothing yet."""
@@ -76,7 +76,11 @@ class Linear(torch.autograd.Function):
 
 def _add_product(sink: Sink, left: Tensor, right: Tensor) -> None:
     total, empty = sink()
-    if left.dtype in HALF:
+    if left.dtype in HALF and widens_products(total.device):
+        # Not torch.addmm, whose operands the tuned path would cast to one dtype.
+        beta = 0 if empty else 1
+        torch.ops.aten.addmm.dtype_out(total, left, right, total.dtype, beta=beta, out=total)
+    elif left.dtype in HALF:
         (total.copy_ if empty else total.add_)(left @ right)
     else:
         total.addmm_(left, right, beta=0 if empty else 1)
