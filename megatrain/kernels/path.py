@@ -34,6 +34,8 @@ class TunedPath(TorchFunctionMode):
             F.embedding: self._embedding,
             F.dropout: self._dropout,
             F.scaled_dot_product_attention: self._attention,
+            # cuDNN would move an RNN's weights out of their bucket, where no update reaches them.
+            torch._cudnn_rnn_flatten_weight: lambda weights, *_: weights[0],
         }
         if apex:
             self._kernels[F.layer_norm] = _apex_layer_norm
@@ -61,10 +63,12 @@ class TunedPath(TorchFunctionMode):
         try:
             if roots:
                 # torch.autograd.backward would leave this mode, which recomputed code needs.
-                _engine_run_backward(
-                    *zip(*roots, strict=True), False, False, (),
-                    allow_unreachable=True, accumulate_grad=True,
-                )  # fmt: skip
+                # One thread keeps one order of nodes, and so of collectives, on a GPU too.
+                with torch.autograd.set_multithreading_enabled(False):
+                    _engine_run_backward(
+                        *zip(*roots, strict=True), False, False, (),
+                        allow_unreachable=True, accumulate_grad=True,
+                    )  # fmt: skip
         finally:
             self._backward.running, self._backward.deferred = False, None
         return deferred
@@ -147,7 +151,9 @@ class TunedPath(TorchFunctionMode):
                 return kernel(*args, **kwargs)
 
         if self._recompute_attention:
-            return checkpoint(attend, *args, use_reentrant=False)
+            # It replays a GPU's random draws only if a positional argument lies on that GPU.
+            query = args[0] if args else kwargs["query"]
+            return checkpoint(lambda _, *rest: attend(*rest), query, *args, use_reentrant=False)
         return attend(*args) if tuned else None
 
 
