@@ -44,7 +44,8 @@ class StartingValues:
         _require_same_model(self.model, world)
         for tensor in (*self.model.parameters(), *self.model.buffers()):
             if not tensor.is_meta and world.size > 1:
-                tensor.data = tensor.data.contiguous()
+                # After a script's `.cuda()`, all ranks' copies are on one GPU, which NCCL refuses.
+                tensor.data = tensor.data.cpu().contiguous()
                 world.broadcast(tensor.data.view(-1).view(torch.uint8))
 
     def fill(self, record: ParameterRecord, pieces: Sequence[Piece]) -> None:
