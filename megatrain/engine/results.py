@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megatrain import heartbeat
+
 
 @dataclass(frozen=True)
 class StepResult:
@@ -29,9 +31,10 @@ def add_up(entries: Iterable[tuple[str, Any, float]]) -> dict[str, float]:
     """Sum `value * weight` by name, with one trip to the device for all values."""
     entries = list(entries)
     on_device = [value for _, value, _ in entries if isinstance(value, Tensor) and not value.is_cpu]
-    fetched = iter(
-        torch.stack([v.double().mean() for v in on_device]).tolist() if on_device else ()
-    )
+    with heartbeat.waiting:  # NCCL calls return at once: here a GPU waits for the other ranks.
+        fetched = iter(
+            torch.stack([v.double().mean() for v in on_device]).tolist() if on_device else ()
+        )
     sums: dict[str, float] = defaultdict(float)
     for name, value, weight in entries:
         if isinstance(value, Tensor):
