@@ -234,5 +234,6 @@ def _argmax(func: Any, x: Sharded, dim: int | None = None, keepdim: bool = False
     best, place = local(x).detach().max(dim, keepdim)
     own = (local_indices(layout.owners, group.rank, torch.device("cpu")) >= 0).nonzero().flatten()
     beaten = best < extreme(group, best, ReduceOp.MAX)
-    index = own.to(place.device)[place].masked_fill(beaten, len(layout.owners))
+    own = own.to(place.device, non_blocking=True)
+    index = own[place].masked_fill(beaten, len(layout.owners))
     return extreme(group, index, ReduceOp.MIN)
