@@ -260,6 +260,8 @@ def _recording(recorder: _Recorder) -> Iterator[None]:
         np.random.seed(seed % 2**32)
         with torch.random.fork_rng(devices), torch.no_grad():
             torch.default_generator.manual_seed(seed)
+            for index in devices:
+                torch.cuda.default_generators[index].manual_seed(seed)
             one_step = patch.object(nn.init, _TRUNCATED_NORMAL.__name__, truncated_normal)
             with one_step, _FillBeforeRawAccess(recorder), recorder:
                 yield
