@@ -33,7 +33,7 @@ class Saver:
 
     def __init__(self, world: Group) -> None:
         self._world = world
-        self._staging = Staging()
+        self.staging = Staging()
         self._writing: Writing | None = None
         self._locks: dict[Path, FolderLock] = {}
         self._claimed: Path | None = None
@@ -67,7 +67,7 @@ class Saver:
             self._unlock()
             raise
         if stage:
-            snapshot = replace(snapshot, pieces=self._staging.copy(snapshot.pieces))
+            snapshot = replace(snapshot, pieces=self.staging.copy(snapshot.pieces))
         retention = retention or Retention()
         self._writing = Writing(partial, snapshot, retention, self._world.rank, self._world.size)
         if not stage:

@@ -1,5 +1,6 @@
 """One rank's file of a checkpoint."""
 
+import threading
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from megatrain.checkpoint.tensorfile import TensorType, dtype_code, header_bytes
 from megatrain.topology import Piece
 
 _ALIGNMENT = 64
+_SPARE_BYTES = 2**20  # registered state may grow a little between saves
 
 
 class Staging:
@@ -22,23 +24,42 @@ class Staging:
 
     def __init__(self) -> None:
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._touching: threading.Thread | None = None
+
+    def reserve(self, pieces: Sequence[Piece]) -> None:
+        """Get the pages beside training, so that the first copy is as quick as the later ones."""
+        if self._make_room(pieces):
+            self._touching = threading.Thread(target=self._buffer.numpy().fill, args=(0,))
+            self._touching.start()
 
     @torch.no_grad()
     def copy(self, pieces: Sequence[Piece]) -> list[Piece]:
-        spans = [-(-piece.tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for piece in pieces]
-        devices = {piece.tensor.device for piece in pieces if piece.tensor.is_cuda}
-        if len(self._buffer) < sum(spans):
-            del self._buffer  # so that the old and the new never exist together
-            self._buffer = _host_memory(sum(spans), pinned=bool(devices))
+        self._make_room(pieces)
         copies, at = [], 0
-        for piece, span in zip(pieces, spans, strict=True):
+        for piece in pieces:
             live = piece.tensor
             room = self._buffer[at : at + live.nbytes].view(live.dtype).view(live.shape)
             copies.append(replace(piece, tensor=room.copy_(live, non_blocking=True)))
-            at += span
-        for device in devices:
+            at += _span(piece)
+        for device in {piece.tensor.device for piece in pieces if piece.tensor.is_cuda}:
             torch.cuda.synchronize(device)
         return copies
+
+    def _make_room(self, pieces: Sequence[Piece]) -> bool:
+        """Returns whether the buffer is new."""
+        if self._touching:
+            self._touching.join()
+        size = sum(map(_span, pieces))
+        if size <= len(self._buffer):
+            return False
+        del self._buffer  # so that the old and the new never exist together
+        pinned = any(piece.tensor.is_cuda for piece in pieces)
+        self._buffer = _host_memory(size + _SPARE_BYTES, pinned)
+        return True
+
+
+def _span(piece: Piece) -> int:
+    return -(-piece.tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
 def _host_memory(size: int, pinned: bool) -> torch.Tensor:

@@ -46,9 +46,13 @@ class Checkpoints:
         values.encode(holder.state_dict(), name, [])  # fail now, and not at the first save
         self.registered[name] = holder
 
+    def prepare(self) -> None:
+        """Say, once training has begun, that saves will run beside it."""
+        if self._may_stage:
+            self.saver.staging.reserve(self._snapshot().pieces)
+
     def save(self, folder: Path, *, wait: bool, retention: Retention | None = None) -> Path:
-        # State that was put on disk because memory is short is not copied into memory.
-        stage = not wait and self._engine.config.optimizer.offload.device != "disk"
+        stage = not wait and self._may_stage
         path = self.saver.start(folder, self._snapshot(), stage=stage, retention=retention)
         if wait:
             self.saver.finish()
@@ -99,6 +103,11 @@ class Checkpoints:
                 export.drain()
 
         together(self._world, write)
+
+    @property
+    def _may_stage(self) -> bool:
+        """State that was put on disk because memory is short is not copied into memory."""
+        return self._engine.config.optimizer.offload.device != "disk"
 
     def _snapshot(self) -> Snapshot:
         engine = self._engine

@@ -163,6 +163,9 @@ class Trainer:
             elif overdue or now.ends(config.save_interval, config.save_interval_epochs):
                 self._meet()
                 self._saving.start()
+            elif step == first + 1:
+                self._meet()
+                self._saving.prepare(total)
             self._evaluate_and_log()
             if last or request:
                 return 0 if last else request

@@ -40,6 +40,15 @@ class Saving:
     def progress(self) -> Progress:
         return self._saver.progress
 
+    def prepare(self, total: int | None) -> None:
+        """After the first step: get the memory for saves, if any will come before the end."""
+        config = self._config
+        by_steps = config.save_interval and config.save_interval < (total or math.inf)
+        if self._folder and (
+            by_steps or config.save_interval_epochs or config.save_interval_minutes
+        ):
+            self._engine.checkpoints.prepare()
+
     def start(self) -> None:
         """Save this step beside training."""
         if self._folder is None or self._started_step == self._engine.global_step:

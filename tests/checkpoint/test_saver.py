@@ -22,6 +22,7 @@ def test_training_goes_on_while_the_copy_is_written(tmp_path, monkeypatch):
     go, write = threading.Event(), writing.write_shard
     monkeypatch.setattr(writing, "write_shard", lambda *a: go.wait(30) and write(*a))
     saver, live = Saver(Group()), weights()
+    saver.staging.reserve(snapshot(1, live).pieces)
     saver.start(tmp_path, snapshot(1, live), stage=True)
     live["w"].zero_()
     assert saver.progress == Progress.WRITING
