@@ -56,7 +56,8 @@ class Transport:
             pending.wait()
 
     def _operation(self, function: Any, tensor: Tensor, peer: int) -> dist.P2POp:
-        as_bytes = tensor.view(-1).view(torch.uint8)  # NCCL lacks some dtypes.
+        flat = tensor.as_strided((tensor.numel(),), (1,))  # One element may have any stride.
+        as_bytes = flat.view(torch.uint8)  # NCCL lacks some dtypes.
         return dist.P2POp(function, as_bytes, self._group.ranks[peer], self._group.device_handle)
 
     def _send_from_host(self, peer: int, message: Message) -> None:
