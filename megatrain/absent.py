@@ -199,7 +199,7 @@ def _run_on_meta(func: Any, args: Any, named: Any) -> Any:
 def _blank(like: Tensor) -> Tensor:
     # Ones are a valid probability, weight and deviation for any distribution.
     blank = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
-    return blank.fill_(1) if 0 not in like.stride() else torch.ones_like(blank)
+    return blank.fill_(1)  # With its strides: a GPU's attention kernels ask for aligned rows.
 
 
 def _convert(value: Any, function: Callable[[Tensor], Any]) -> Any:
