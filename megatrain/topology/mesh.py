@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -74,8 +75,8 @@ class Topology:
         """Make a group of each row, as every rank must, and return the one with this rank."""
         own = Group([self.rank])
         for ranks in rows.tolist() if rows.shape[1] > 1 else ():
-            host = dist.new_group(ranks, _TIMEOUT, "gloo")
-            device = dist.new_group(ranks, _TIMEOUT, "nccl") if self.device.type == "cuda" else host
+            host = _new_group(ranks, "gloo")
+            device = _new_group(ranks, "nccl") if self.device.type == "cuda" else host
             if self.rank in ranks:
                 own = Group(ranks, ranks.index(self.rank), device, host)
         _keep_gloo_from_preempting()
@@ -83,6 +84,19 @@ class Topology:
             # NCCL connects on first use, and that use must involve every rank of the group.
             own.all_reduce(torch.zeros(1, device=self.device))
         return own
+
+
+def _new_group(ranks: list[int], backend: str) -> Any:
+    """If a script has bound the default group to a GPU, torch splits NCCL's communicator.
+
+    For a gloo group only the ranks outside it would, and they would wait for its members forever.
+    """
+    default: Any = dist.group.WORLD
+    bound, default.bound_device_id = default.bound_device_id, None
+    try:
+        return dist.new_group(ranks, _TIMEOUT, backend)
+    finally:
+        default.bound_device_id = bound
 
 
 def _keep_gloo_from_preempting() -> None:
