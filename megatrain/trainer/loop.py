@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, NoReturn
 
-from megatrain.checkpoint import Progress
+from megatrain.checkpoint import Files, Progress
 from megatrain.checkpoint.errors import on_rank_0, together
 from megatrain.data import MicroBatches
 from megatrain.engine import Engine, Loader
@@ -14,7 +14,7 @@ from megatrain.trainer.callback import check_callback
 from megatrain.trainer.dashboards import check_dashboards
 from megatrain.trainer.logs import log_to_console, log_to_file
 from megatrain.trainer.meter import Meter, PerMicroBatch
-from megatrain.trainer.metrics_file import Record
+from megatrain.trainer.metrics_file import Record, evaluation_of
 from megatrain.trainer.reports import Reports
 from megatrain.trainer.resume import refuse_used_folder, resume
 from megatrain.trainer.run_state import STATE_NAME, RunState, new_run_id
@@ -74,18 +74,21 @@ class Trainer:
         with self._stopping.catching_signals(), self._folders(), self._reports:
             unlogged = self._resume()
             first, total = self.engine.global_step, self._total_steps()
-            if not (unlogged or self._only_evaluates) and total is not None and first >= total:
+            steps_left = total is None or first < total
+            if not (unlogged or steps_left):
                 return self._already_finished()
-            self._open_displays(0 if self._only_evaluates else total)
+            self._open_displays(total)
             self._call("on_start")
-            if unlogged or self._only_evaluates:
+            if unlogged:
                 self._evaluate_and_log()
-            request = 0 if self._only_evaluates else self._take_steps(total)
+            elif self._state.evaluation_due and self._has_registered_state():
+                self._evaluate()  # again: what it did to that state came after the save
+            request = self._take_steps(total) if steps_left else 0
             self._saving.collect()
             on_rank_0(world, self._reports.finish)
             if request:
                 self._stop(request)
-            if not (unlogged or self._only_evaluates) and self.engine.global_step == first:
+            if not unlogged and self.engine.global_step == first:  # a stream had no more
                 return self._already_finished()
         self._call("on_end")
         return self._state.record
@@ -104,7 +107,7 @@ class Trainer:
             yield
 
     def _resume(self) -> bool:
-        """Returns whether the step that was loaded has yet to be evaluated and logged."""
+        """Returns whether the step that the run stands at has yet to be evaluated and logged."""
         engine, state = self.engine, self._state
         engine.checkpoints.registered[STATE_NAME] = state
         own = resume(engine, self._train)
@@ -117,11 +120,15 @@ class Trainer:
         logged = on_rank_0(engine.topology.world, lambda: self._reports.open_file(after))
         if self._only_evaluates or not own or state.record.get("step") != step:
             state.record, state.evaluation_due = {"step": step}, self._only_evaluates
-            return False
+            return self._only_evaluates
         unlogged = state.is_ahead_of(logged)
         if not unlogged and logged.get("step") == step:
             state.record = logged
         return unlogged
+
+    def _has_registered_state(self) -> bool:
+        holders = self.engine.checkpoints.registered.values()
+        return not all(isinstance(holder, Files | RunState) for holder in holders)
 
     def _check(self) -> None:
         check_dashboards(self.engine.config.logger)
@@ -195,9 +202,9 @@ class Trainer:
 
     def _end_of_stream(self) -> None:
         """The last step of a stream is known as such only when no other follows."""
-        evaluated, self._state.evaluation_due = self._state.evaluation_due, self._evaluates
+        self._state.evaluation_due = self._evaluates and not evaluation_of(self._state.record)
         self._saving.save_now()
-        if self._evaluates and not evaluated:
+        if self._state.evaluation_due:
             self._evaluate_and_log()
 
     def _evaluate_and_log(self) -> None:
@@ -205,8 +212,10 @@ class Trainer:
             metrics = self._evaluate()
             figures = ", ".join(f"{name} {value:.6g}" for name, value in metrics.items())
             log.info("Evaluation at step %d: %s", self.engine.global_step, figures)
-            self._saving.note_evaluation(metrics)
             self._state.record |= {f"eval_{name}": value for name, value in metrics.items()}
+            self._state.evaluation_due = False
+        if metrics := evaluation_of(self._state.record):
+            self._saving.note_evaluation(metrics)
         self._reports.write(self._state.record)
 
     def _evaluate(self) -> dict[str, float]:

@@ -54,6 +54,10 @@ class MetricsFile:
             self._failing = False
 
 
+def evaluation_of(record: Record) -> dict[str, float]:
+    return {name[len("eval_") :]: record[name] for name in record if name.startswith("eval_")}
+
+
 def read_records(path: Path) -> Iterator[Record]:
     return (record for record, _, _ in _scan(path))
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from megatrain.trainer.metrics_file import Record
+from megatrain.trainer.metrics_file import Record, evaluation_of
 
 STATE_NAME = "megatrain.trainer"
 
@@ -16,7 +16,7 @@ def new_run_id() -> str:
 
 @dataclass
 class RunState:
-    """The latest step's record, whether that step is one to evaluate, and the run's identity."""
+    """The latest step's record, whether its evaluation is still to come, and the run's identity."""
 
     record: Record = field(default_factory=dict)
     evaluation_due: bool = False
@@ -32,5 +32,5 @@ class RunState:
         """A step is saved before it is evaluated and logged, and a job may die in between."""
         step = self.record["step"]
         if logged.get("step") == step:
-            return self.evaluation_due and not any(name.startswith("eval_") for name in logged)
+            return self.evaluation_due and not evaluation_of(logged)
         return logged.get("step") == step - 1

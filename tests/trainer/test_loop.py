@@ -87,6 +87,34 @@ def test_the_best_checkpoint_is_kept_across_a_resume(tmp_path, mode, best):
     assert json.loads((tmp_path / "best.json").read_text())["step"] == best
 
 
+@pytest.mark.parametrize("save_interval", [1, None])
+def test_state_that_evaluation_changes_sees_each_step_once(tmp_path, save_interval):
+    class History(list):
+        def on_start(self, trainer):
+            self.engine = trainer.engine
+
+        def on_evaluate(self, trainer, metrics):
+            metrics["gain"] = self.engine.global_step
+            self.append(self.engine.global_step)
+
+        def state_dict(self):
+            return list(self)
+
+        def load_state_dict(self, state):
+            self[:] = state
+
+    def train(history, *callbacks):
+        keys = {"save_dir": tmp_path, "save_interval": save_interval, "best_metric": "gain"}
+        engine = make_engine(settings(trainer=keys | {"eval_interval": 1}))
+        engine.register_state("history", history)
+        mt.Trainer(engine, samples(24), samples(2), [history, *callbacks]).run()
+        return history
+
+    with pytest.raises(ZeroDivisionError):
+        train(History(), At(3, lambda: 1 / 0))
+    assert train(History()) == [1, 2, 3, 4, 5, 6]
+
+
 def test_a_misspelt_best_metric_loses_no_work(tmp_path):
     values = settings(trainer={"save_dir": tmp_path, "best_metric": "los", "eval_interval": 2})
     with pytest.raises(mt.UserError, match="best_metric is 'los', but evaluation gives loss"):
