@@ -1,6 +1,7 @@
 """One step: count the items, run the schedule, add up the figures, update the weights."""
 
 import functools
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ from megatrain.engine import objective
 from megatrain.engine.ledger import Ledger
 from megatrain.engine.objective import Counts
 from megatrain.engine.results import StepResult, add_up, summary, under
+from megatrain.engine.stages import stage_table
 from megatrain.engine.weights import Weights
 from megatrain.errors import UserError
 from megatrain.optim import Optimizer
@@ -167,6 +169,10 @@ class Stepper:
             uses += [(record, layout.stages[-1]) for record in self._weights.records]
         self._weights.place(uses)
         self._placed = True
+        if self._topology.rank == 0:
+            held = self._weights.records, self._optimizer, self._dtype
+            table = stage_table(layout, *held, self._replica.stage, self._topology.data.size)
+            logging.getLogger("megatrain").info("%s", table)
 
     @contextmanager
     def _diverting(self, training: bool) -> Iterator[None]:

@@ -83,6 +83,12 @@ class Optimizer:
     def remove(self, shard: BucketShard) -> None:
         del self._slots[shard]
 
+    def bytes_per_element(self, record: ParameterRecord, dtype: torch.dtype) -> int:
+        """Of state and master weights, offloaded or not, for a parameter held as `dtype`."""
+        wide = torch.promote_types(dtype, torch.float32)
+        state = self._rule(settings_for(record, self._config)).state(wide)
+        return sum(kind.itemsize for kind in state.values()) + wide.itemsize * (wide != dtype)
+
     def master(self, shard: BucketShard) -> Tensor:
         """The flat weights in full precision. After writing to them, call `refresh`."""
         master = self._slots[shard].master

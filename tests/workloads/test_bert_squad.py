@@ -157,6 +157,17 @@ def test_e6_synthetic_data_gives_one_run_on_any_split_of_seven_layers(pool, tmp_
     assert losses(3) == pytest.approx(losses(1), abs=1e-9)
 
 
+def test_the_log_says_what_each_stage_holds(pool, tmp_path):
+    overrides = ["topology.layers_per_stage=[0,2]", "topology.data_parallel_size=2"]
+    overrides += ["optimizer.zero=true", "trainer.train_iterations=1"]
+    train(pool, config_of("bert-squad", *overrides, synthetic=True, sequence_length=8), tmp_path)
+    log = (tmp_path / "rank0.log").read_text()
+    embeddings = (30522 + 512 + 2 + 2) * 16
+    memory = embeddings * (4 + 4 + 8 / 2) / 2**20
+    assert f"stage 0: blocks none; {embeddings:,} parameters; {memory:.1f} MiB" in log
+    assert f"stage 1: blocks 0-1; {2 * (12 * 16 + 13) * 16 + 34:,} parameters" in log
+
+
 @pytest.mark.parametrize("name", ["tiny", "base", "large-4", "large-8"])
 def test_the_ready_configs_train_when_made_narrow(pool, tmp_path, data, name):
     narrow = [

@@ -1,0 +1,46 @@
+"""The table of what each pipeline stage holds."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from megatrain.optim import Optimizer
+from megatrain.pipeline import Layout
+from megatrain.topology import ParameterRecord
+
+
+def stage_table(
+    layout: Layout,
+    records: Sequence[ParameterRecord],
+    optimizer: Optimizer,
+    dtype: torch.dtype,
+    zero_stage: int,
+    replicas: int,
+) -> str:
+    def share(split_from: int) -> float:
+        return 1 / replicas if zero_stage >= split_from else 1
+
+    def held_bytes(record: ParameterRecord) -> float:
+        each = dtype.itemsize * share(3)
+        if record.trainable:
+            each += torch.promote_types(dtype, torch.float32).itemsize * share(2)
+            each += optimizer.bytes_per_element(record, dtype) * share(1)
+        return each * math.prod(record.local_shape)
+
+    lines = ["Stages, with the memory of weights, gradients and optimizer state:"]
+    for stage in range(max(layout.stages) + 1):
+        chunks = zip(layout.blocks, layout.stages, strict=True)
+        blocks = ", ".join(_span(blocks) for blocks, at in chunks if at == stage and blocks)
+        held = [record for record in records if stage in record.stages]
+        parameters = sum(math.prod(record.shape) for record in held)
+        memory = sum(map(held_bytes, held)) / 2**20
+        lines.append(
+            f"  stage {stage}: blocks {blocks or 'none'}; {parameters:,} parameters; "
+            f"{memory:,.1f} MiB a rank"
+        )
+    return "\n".join(lines)
+
+
+def _span(blocks: range) -> str:
+    return f"{blocks[0]}-{blocks[-1]}" if len(blocks) > 1 else str(blocks[0])
