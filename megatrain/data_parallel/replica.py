@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatrain.data_parallel.bucket import Bucket, Slot
+from megatrain.data_parallel.statistics import RunningStatistics
 from megatrain.topology import ParameterRecord, Pending, Topology
 
 # Each holds a bucket's whole gradients at stages 2 and 3, and on gloo a copy of them at stage 1.
@@ -32,8 +33,8 @@ class _Sweep:
 class Replica:
     """Buckets outside the blocks stay whole for a step, and are reduced once, at its end."""
 
-    def __init__(self, topology: Topology, stage: int) -> None:
-        self._topology = topology
+    def __init__(self, model: nn.Module, topology: Topology, stage: int) -> None:
+        self._model, self._topology = model, topology
         self.stage = stage if topology.data.size > 1 else 0
         self.gathers = self.stage == 3
         self.buckets: list[Bucket] = []
@@ -43,6 +44,7 @@ class Replica:
         self._reductions: deque[Pending] = deque()
         self._sweep: _Sweep | None = None
         self._training = False
+        self._statistics: RunningStatistics | None = None
 
     def add(self, bucket: Bucket) -> None:
         bucket.attach()
@@ -63,6 +65,9 @@ class Replica:
     def step(self, training: bool) -> Iterator[None]:
         """After a training step, each shard holds the gradient of the whole batch."""
         self._training, self.used = training, set()
+        self._statistics = (
+            RunningStatistics.of(self._model, self._topology.data) if training else None
+        )
         for bucket in self.buckets:
             bucket.clear_gradients()
         for pending in [bucket.gather() for bucket in self._by_block[None]]:
@@ -75,9 +80,15 @@ class Replica:
             bucket.release()
         if training:
             self._finish_gradients()
+        if self._statistics:
+            self._statistics.fold()
 
-    def forward(self, blocks: range) -> AbstractContextManager[None]:
-        return self._sweeping(_Sweep(blocks, reduces=False))
+    @contextmanager
+    def forward(self, blocks: range, turn: int) -> Iterator[None]:
+        with self._sweeping(_Sweep(blocks, reduces=False)):
+            yield
+        if self._statistics:
+            self._statistics.note(turn)
 
     def backward(self, blocks: range, last: bool) -> AbstractContextManager[None]:
         return self._sweeping(_Sweep(blocks[::-1], reduces=last or self.stage >= 2))

@@ -68,7 +68,7 @@ class Engine:
         values = StartingValues(model, weights, config.trainer.seed, topology.world)
         self.model = values.model
         anatomy = Anatomy(self.model, blocks)
-        replica = Replica(topology, config.optimizer.zero_stage)
+        replica = Replica(self.model, topology, config.optimizer.zero_stage)
         # Deferred gradients would keep every bucket's sums whole, which stages 2 and 3 avoid.
         may_defer = replica.stage < 2
         layout = Layout.choose(anatomy, sizes, may_defer)

@@ -129,7 +129,7 @@ class _Step:
 
     def _forward(self, chunk: int, index: int) -> None:
         micro_batch, layout = self._micro_batches[index], self._stage.layout
-        with self._stage.residency.forward(layout.blocks[chunk]):
+        with self._stage.residency.forward(layout.blocks[chunk], index):
             if micro_batch is None:
                 return
             route = self._routes.pop(index, None) or self._pipeline.route(micro_batch)
@@ -177,7 +177,7 @@ class _Step:
 
     def _recompute(self, chunk: int, index: int, flight: _InFlight | None) -> None:
         stage, micro_batch = self._stage, self._micro_batches[index]
-        with stage.residency.forward(stage.layout.blocks[chunk]):
+        with stage.residency.forward(stage.layout.blocks[chunk], index):
             if flight is not None and micro_batch is not None:
                 run = ChunkRun(stage, chunk, flight.route, flight.received)
                 with flight.buffers.in_use():

@@ -12,7 +12,7 @@ from megatrain.absent import Absent
 
 
 class Tracker(TorchDispatchMode):
-    """Treats every weight as absent, even one that is here, and lets no buffer change.
+    """Treats every weight as absent, even one that is here, and leaves the buffers unchanged.
 
     While `marker` is set, each absent result gets it as an origin, and the origins of all
     operands collect in `touched`.
@@ -25,6 +25,7 @@ class Tracker(TorchDispatchMode):
         # Real tensors that absent values were written into; holding them keeps their address.
         self._spoiled: dict[int, tuple[Tensor, set[Any]]] = {}
         self._made: list[weakref.ref[Absent]] = []
+        self._undo: list[tuple[Tensor, Tensor]] = []
         self.marker: Any = None
         self.touched: set[Any] = set()
         self.buffer_writes: list[tuple[Tensor, set[Any]]] = []
@@ -55,6 +56,11 @@ class Tracker(TorchDispatchMode):
         spoiled = (origins for _, origins in self._spoiled.values())
         return set().union(*(tensor.origins for tensor in held), *spoiled)
 
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        for buffer, before in reversed(self._undo):
+            buffer.data.copy_(before)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         found = [o for t in absent.operands(args, kwargs) if (o := self.origins(t)) is not None]
@@ -62,7 +68,8 @@ class Tracker(TorchDispatchMode):
         targets = absent.written(func, args, kwargs)
         real = [target for target in targets if not isinstance(target, Absent)]
         buffers = [target for target in real if _memory(target) in self._buffers]
-        if not found and not buffers:
+        if not found:
+            self._undo += [(buffer, buffer.clone()) for buffer in buffers]
             return func(*args, **kwargs)
         result = absent.propagate(func, args, kwargs, self.origins)
         made = [t for t in absent.operands([result], {}) if isinstance(t, Absent)]

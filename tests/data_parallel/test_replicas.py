@@ -126,3 +126,40 @@ def held_bytes(zero):
 @pytest.mark.parametrize(("zero", "expected"), [(0, 16), (1, 10), (2, 7), (3, 4)])
 def test_each_zero_stage_holds_its_share(pool, zero, expected):
     assert pool.run(4, held_bytes, zero) == [expected] * 4
+
+
+class Normalised(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.BatchNorm1d(6, affine=False)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6, momentum=momentum), nn.Tanh())
+            for momentum in (0.1, None, 0.5, 0.3)
+        )
+
+
+def one_view_or_two(model, batch):
+    total = 0
+    for view in range(int(batch["views"][0])):
+        hidden = model.stem(batch["x"] ** (view + 1))
+        for block in model.blocks:
+            hidden = block(hidden)
+        total = total + (hidden - batch["x"]).square().mean()
+    return total
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"data": 3, "activation_checkpointing_type": "every_pipe_stage"},
+        {"data": 2, "pipe": 2, "zero": 3, "pipe_schedule": "zero_bubble_v"},
+    ],
+    ids=str,
+)
+def test_batch_norms_statistics_follow_the_global_order_of_micro_batches(pool, layout):
+    values = torch.randn(
+        2, 5, 4, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
+    )
+    views = [torch.full((4,), count) for count in (1, 2, 1, 1, 2)]
+    batches = [[{"x": x, "views": n} for x, n in zip(step, views, strict=True)] for step in values]
+    check(pool, Case(Normalised, one_view_or_two, batches, None), config(micro=4, **layout))
