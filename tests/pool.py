@@ -31,7 +31,7 @@ class Pool:
     def run(self, ranks, function, *args, deadline=DEADLINE):
         """Each rank's result. The first exception is raised here."""
         results = self._collect(ranks, function, args, deadline, stop_at_error=True)
-        for result in results.values():
+        for result in sorted(results.values(), key=_is_cause, reverse=True):
             if isinstance(result, BaseException):
                 raise result
         return [results[rank] for rank in range(ranks)]
@@ -59,15 +59,18 @@ class Pool:
                     for reader in ready:
                         rank = pipes.pop(reader)
                         results[rank] = _read(reader, rank)
-                    if stop_at_error and any(
-                        isinstance(r, BaseException) for r in results.values()
-                    ):
+                    if stop_at_error and any(map(_is_cause, results.values())):
                         break
             finally:
                 for process in processes:
                     process.kill()
                     process.join()
         return results
+
+
+def _is_cause(result):
+    """A rank that fails drops its connections, and may not be the first to report."""
+    return isinstance(result, BaseException) and "gloo/transport" not in str(result)
 
 
 def _read(reader, rank):
