@@ -9,9 +9,8 @@ from megatrain.checkpoint import Files, Progress
 from megatrain.checkpoint.errors import on_rank_0, together
 from megatrain.data import MicroBatches
 from megatrain.engine import Engine, Loader
-from megatrain.errors import UserError
 from megatrain.trainer.callback import check_callback
-from megatrain.trainer.dashboards import check_dashboards
+from megatrain.trainer.checks import check_settings
 from megatrain.trainer.logs import log_to_console, log_to_file
 from megatrain.trainer.meter import Meter, PerMicroBatch
 from megatrain.trainer.metrics_file import Record, evaluation_of
@@ -98,7 +97,7 @@ class Trainer:
         """Nothing is written until it is sure that this job may use its folders."""
         logger, world = self.engine.config.logger, self.engine.topology.world
         log_to_console(logger, world.rank)
-        on_rank_0(world, self._check)
+        on_rank_0(world, lambda: check_settings(self.engine.config, self._evaluates))
         refuse_used_folder(self.engine)
         with ExitStack() as stack:
             if self._save_dir:
@@ -129,16 +128,6 @@ class Trainer:
     def _has_registered_state(self) -> bool:
         holders = self.engine.checkpoints.registered.values()
         return not all(isinstance(holder, Files | RunState) for holder in holders)
-
-    def _check(self) -> None:
-        check_dashboards(self.engine.config.logger)
-        if not self._evaluates and (self._config.best_metric or self._only_evaluates):
-            key = "best_metric" if self._config.best_metric else "train_iterations: 0"
-            raise UserError(f"trainer.{key} needs something to evaluate. Give validation data.")
-        saves = ("save_interval", "save_interval_epochs", "save_interval_minutes", "best_metric")
-        idle = [key for key in saves if getattr(self._config, key) and not self._config.save_dir]
-        if idle:
-            log.warning("trainer.%s has no effect without trainer.save_dir.", idle[0])
 
     def _total_steps(self) -> int | None:
         """With no length in the config a run is one epoch, however often it is started."""

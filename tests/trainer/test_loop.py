@@ -134,6 +134,12 @@ def test_evaluation_alone_changes_no_checkpoint_and_keeps_the_log(tmp_path):
         run_here(values)
 
 
+def test_intervals_that_can_have_no_effect_are_reported():
+    log = run_here(settings(trainer={"save_interval": 2, "eval_interval": 2})).log
+    assert "save_interval has no effect without trainer.save_dir" in log
+    assert "eval_interval has no effect without validation data" in log
+
+
 def test_eval_iterations_limits_the_pass():
     limited = run_here(settings(trainer={"eval_iterations": 2}), validation=samples(20))
     assert (
