@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from megatrain.config import Config
 
 
-def main(files: RankFiles) -> None:
+def main() -> None:
     """Be one rank of a job that a host's agent started."""
+    files = RankFiles(Path(sys.argv.pop()))
     setup = json.loads(files.setup.read_bytes())
     lifetime.die_with_parent(setup["agent"])
     if setup["cores"]:  # before torch is imported and sizes its thread pools
@@ -65,7 +66,7 @@ def _run(script: str | None, arguments: Sequence[str]) -> None:
         workloads.run(Config.from_launcher())
     else:
         sys.argv = [script, *arguments]
-        sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+        sys.path[:0] = [os.path.dirname(os.path.realpath(script)), os.getcwd()]
         runpy.run_path(script, run_name="__main__")
 
 
@@ -93,7 +94,3 @@ def _traceback(error: BaseException) -> str:
     while frames and frames.tb_frame.f_globals.get("__spec__") in (__spec__, runpy.__spec__):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames))
-
-
-if __name__ == "__main__":
-    main(RankFiles(Path(sys.argv.pop())))

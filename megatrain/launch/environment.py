@@ -14,9 +14,19 @@ _FORWARDED = ("NCCL", "PYTHON", "MV2", "UCX", "GLOO_", "TORCH_", "PYTORCH_", "HF
 def rank_variables(config: Config) -> dict[str, str]:
     """The launcher's forwarded variables, then `~/.deepspeed_env`, then the config's own."""
     variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+    if paths := python_path():
+        variables["PYTHONPATH"] = paths
     if config.runner.runner_type == "pdsh_docker":  # the image has a Python of its own
         variables = {name: v for name, v in variables.items() if not name.startswith("PYTHON")}
     return variables | _read_variables(Path.home() / ".deepspeed_env") | own_variables(config)
+
+
+def python_path() -> str:
+    """PYTHONPATH with absolute entries, and the checkout if megatrain is run from inside one."""
+    paths = [os.path.abspath(p) for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p]
+    if Path(__file__).resolve().parents[2] == Path.cwd():
+        paths.append(os.getcwd())
+    return os.pathsep.join(paths)
 
 
 def own_variables(config: Config) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Why a job ended, in words: the first cause, and not what followed from it."""
 
+import itertools
 import re
 import signal
 from dataclasses import dataclass
@@ -60,7 +61,8 @@ class Snapshot:
     def main_frames(self) -> list[str]:
         lines = self.stack.strip().rpartition("\n\n")[2].splitlines()
         ours = re.compile(r'File "(<frozen runpy>|.*/runpy\.py|.*/megatrain/rank\.py)"')
-        return [line for line in lines if line.startswith("  ") and not ours.search(line)]
+        frames = (line for line in lines if line.startswith("  "))
+        return list(itertools.takewhile(lambda frame: not ours.search(frame), frames))
 
     @property
     def waits_for_peers(self) -> bool:

@@ -16,7 +16,7 @@ import pytest
 from megatrain.config.overrides import merged
 
 ROOT = Path(__file__).resolve().parents[2]
-MEGATRAIN = [sys.executable, "-m", "megatrain"]
+MEGATRAIN = str(Path(sys.executable).with_name("megatrain"))
 DEADLINE = 100
 OVER_WITHIN = 15
 
@@ -106,7 +106,7 @@ class Site:
         return self.start(*arguments, **options).finish()
 
     def launch(self, *words, env=None, streams=None):
-        command = [*MEGATRAIN, "launch", *words]
+        command = [MEGATRAIN, "launch", *words]
         environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HOME": str(self.folder)}
         if self.runner == "slurm":
             environment["SLURM_JOB_NODELIST"] = "node[1-2]"

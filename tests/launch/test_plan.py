@@ -1,12 +1,13 @@
-import shlex
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from megatrain import Config, UserError
 from megatrain.launch.agent.devices import share_cores
+from megatrain.launch.agent.programs import AGENT
 from megatrain.launch.dry_run import describe
 from megatrain.launch.plan import make_plan
 from megatrain.launch.runners import make_links
@@ -35,7 +36,7 @@ def commands(plan):
 def test_with_no_hosts_just_the_needed_ranks_start_here(runner_type):
     made = plan(topology={"pipe_parallel_size": 3}, runner_type=runner_type)
     assert made.is_here and made.hosts[0].devices == (0, 1, 2)
-    assert commands(made)[0][-1] == "megatrain.launch.agent"
+    assert commands(made)[0][-3:] == [sys.executable, *AGENT]
 
 
 def test_replicas_fill_the_gpus_unless_their_number_is_given(monkeypatch):
@@ -53,7 +54,7 @@ def test_the_dry_run_maps_ranks_to_hosts_devices_and_stages():
     text = describe(plan(["a:1", "b slots=2,5,7"], {"pipe_parallel_size": 2}, env={"K": "hush"}))
     rows = [line.split() for line in text.split("tensor\n")[1].split("\n\n")[0].splitlines()]
     assert rows == [list("0a0000"), list("1b2010"), list("2b5100"), list("3b7110")]
-    assert shlex.split(text.splitlines()[-1])[0] == "pdsh" or "not installed" in text
+    assert "\npdsh -R exec -K -S -f 2 -w a,b " in text
     assert "hush" not in text
 
 

@@ -95,6 +95,14 @@ def test_a_script_gets_its_typed_config_with_the_sizes_that_were_given(site):
     assert job.reports[1] == {"rank": 1, "width": 7, "place": 1, "batch": 10, "given": False}
 
 
+def test_files_in_the_working_directory_hide_no_module_of_the_launchers(site):
+    (site.folder / "megatrain").mkdir()
+    (site.folder / "tokenize.py").write_text("raise ImportError('the wrong tokenize')")
+    (site.folder / "helper.py").write_text("VALUE = 3")
+    job = site.run("import helper; report(value=helper.VALUE)", slots=(1,))
+    assert job.reports == [{"rank": 0, "value": 3}], job.stderr
+
+
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 @on("local", "ssh")  # the cluster's hosts are one machine
 def test_each_rank_has_its_own_cores(site, monkeypatch):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.launch.sites import MEGATRAIN, OVER_WITHIN, ROOT, Site, on, wait_until
+from tests.launch.sites import OVER_WITHIN, ROOT, Site, on, wait_until
 
 STEPS = 40
 QUICKSTART = [
@@ -80,7 +80,8 @@ def test_a_job_stopped_by_a_signal_goes_on_under_torchrun(site, local_losses):
             *torchrun,
             "--master-addr=127.0.0.1",
             "--master-port=29500",
-            *MEGATRAIN[1:],
+            "-m",
+            "megatrain",
             "launch",
             *words,
         ),

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from megatrain import heartbeat
-from megatrain.launch.agent import devices, network
+from megatrain.launch.agent import devices, network, programs
 from megatrain.launch.agent.files import STACK_SIGNAL, RankFiles
 from megatrain.launch.wire import Message
 
@@ -75,7 +75,7 @@ class Rank:
         errors = _terminal(*terminal) if terminal else os.pipe()
         output = errors if order["merged"] else os.pipe()
         self._process = subprocess.Popen(
-            [sys.executable, "-u", "-m", "megatrain.rank", str(files.folder)],
+            [sys.executable, "-u", *programs.RANK, str(files.folder)],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=output[1],

@@ -6,7 +6,7 @@ import os
 import shlex
 
 from megatrain.config.runner import DockerConfig
-from megatrain.launch.runners.link import AGENT
+from megatrain.launch.agent.programs import AGENT
 
 _RUN_FLAGS = (
     "--rm",

@@ -1,11 +1,11 @@
 """What a runner makes: commands that start agents."""
 
-import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-AGENT = ("-m", "megatrain.launch.agent")
+from megatrain.launch.agent.programs import AGENT
+from megatrain.launch.environment import python_path
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,6 @@ class Link:
 def agent_command() -> list[str]:
     """The agent under the launcher's own Python, which has the same path on every host."""
     # The rest of the environment follows in a message, but this may be needed to find the agent.
-    if paths := os.environ.get("PYTHONPATH"):
-        absolute = os.pathsep.join(map(os.path.abspath, paths.split(os.pathsep)))
-        return ["sh", "-c", 'PYTHONPATH=$0 exec "$@"', absolute, sys.executable, *AGENT]
+    if paths := python_path():
+        return ["sh", "-c", 'PYTHONPATH=$0 exec "$@"', paths, sys.executable, *AGENT]
     return [sys.executable, *AGENT]

@@ -43,7 +43,3 @@ def _wait_for(worker: int) -> int:
         if child == worker:
             signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED_SIGNALS)
             return os.waitstatus_to_exitcode(status)
-
-
-if __name__ == "__main__":
-    main()
