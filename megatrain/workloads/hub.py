@@ -17,7 +17,7 @@ def needing_extra(what: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise UserError(
-            f"{what} needs the package {error.name}. Run: pip install 'megatrain[transformers]'"
+            f"{what} needs the package {error.name}. Run: pip install transformers"
         ) from None
 
 
