@@ -15,7 +15,7 @@ from megatrain.config import Config
 from megatrain.engine import Engine
 from megatrain.errors import UserError
 from megatrain.models.bert import BertForSpans, Tokens
-from megatrain.trainer import Trainer
+from megatrain.trainer import Trainer, saved_files
 from megatrain.workloads import bert
 from megatrain.workloads.squad import answers
 from megatrain.workloads.squad.features import UNLABELLED, Features, Sample
@@ -139,7 +139,7 @@ def run(config: Config) -> None:
             scoring = Scoring(data.validation, train)
         if config.trainer.train_iterations != 0:
             train = Features(data.train, *cut, training=True)
-        if config.architecture.pretrained is None and config.trainer.load_dir is None:
+        if config.architecture.pretrained is None and not saved_files(config):
             log.warning("With no architecture.pretrained, BERT begins with random weights.")
     Trainer(
         bert.build_engine(config, BertForSpans, shape, tokenizer, loss),

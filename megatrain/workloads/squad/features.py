@@ -151,7 +151,8 @@ class _Maker:
 
     def save(self, folder: Path) -> None:
         windows = np.array(self._windows, np.int64)
-        arrays: list[np.ndarray] = [*map(np.concatenate, (self._ids, self._characters)), windows]
+        ids, characters = np.concatenate(self._ids), np.concatenate(self._characters)
+        arrays: list[np.ndarray] = [ids, characters, windows]
         for name, array in zip(_ARRAYS, arrays, strict=True):
             np.save(folder / f"{name}.npy", array)
         (folder / "problems.json").write_text(json.dumps(self._problems))
