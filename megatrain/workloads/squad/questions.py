@@ -9,7 +9,7 @@ from typing import Any
 from megatrain.errors import UserError
 from megatrain.textfiles import read_text
 
-_KINDS = {list: "a list", str: "text"}
+_KINDS: dict[type, str] = {list: "a list", str: "text"}
 
 
 @dataclass(frozen=True)
