@@ -45,7 +45,7 @@ class Absent(Tensor):
 
     origins: set[Any]
     is_absent = True
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def __new__(
         cls,
@@ -65,7 +65,12 @@ class Absent(Tensor):
     def _read(self, *args: Any, **kwargs: Any) -> Any:
         raise AbsentRead(self.origins)
 
+    def __format__(self, format_spec: str) -> str:
+        return self._read() if format_spec else repr(self)
+
+    # These reach for the memory without dispatching, or may, as `torch.tensor([a, b])` does.
     tolist = numpy = __array__ = __dlpack__ = _read
+    __float__ = __int__ = __index__ = __complex__ = _read
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -168,7 +173,10 @@ def _shapes(
         named = tuple((name, key(value)) for name, value in kwargs.items() if name != "generator")
         return _run_on_meta(func, key(args), named)
     except (RuntimeError, NotImplementedError) as error:
-        if isinstance(error, NotImplementedError) or any(t in func.tags for t in _DATA_DEPENDENT):
+        refuses_meta = (
+            isinstance(error, NotImplementedError) or "meta" in str(error).lower().split()
+        )
+        if refuses_meta or any(tag in func.tags for tag in _DATA_DEPENDENT):
             raise AbsentRead(sources) from None
         raise
 

@@ -27,7 +27,7 @@ def generator(device: torch.device) -> torch.Generator:
 
 
 def seed(device: torch.device, *keys: object) -> None:
-    """Move torch's and NumPy's global generators to the address `keys`."""
+    """Move the global generators of torch, NumPy and Python to the address `keys`."""
     move_to(device, derive(*keys))
 
 
@@ -42,6 +42,7 @@ def move_to(device: torch.device, address: int) -> None:
     if device.type != "cpu":
         generator(device).manual_seed(address)
     np.random.seed(address >> 31)
+    random.seed(address)
 
 
 @contextmanager

@@ -5,9 +5,11 @@ import dataclasses
 import hashlib
 import json
 import struct
+import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,8 +21,17 @@ Description = Sequence[Any]
 _SCALARS = (bool, int, float, str, type(None))
 _LENGTH = struct.Struct("<q")
 _ALIGNMENT = 64
-# A description names a class, but only one that this process has met is ever built from it.
+# A description names a class. Only a container that this process already has is built from it.
 _classes: dict[str, type] = {}
+
+
+class Form(NamedTuple):
+    """A tensor without its values. `strides` is None unless its dimensions are permuted."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+    is_cpu: bool
+    strides: Sequence[int] | None
 
 
 class Indescribable(Exception):
@@ -43,12 +54,15 @@ def _children(tree: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def _build(kind: type, children: dict[Any, Any]) -> Any:
+def _build(kind: Any, children: dict[Any, Any]) -> Any:
+    if issubclass(kind, defaultdict):
+        return kind(None, children)
     if issubclass(kind, Mapping):
-        return kind(**children) if dataclasses.is_dataclass(kind) else kind(children)  # type: ignore[call-arg]
+        make: Callable[..., Any] = kind
+        return make(**children) if dataclasses.is_dataclass(kind) else make(children)
     if issubclass(kind, tuple | list):
         return getattr(kind, "_make", kind)(list(children.values()))
-    tree = kind.__new__(kind)  # type: ignore[call-overload]
+    tree = kind.__new__(kind)
     for name, value in children.items():
         object.__setattr__(tree, name, value)
     return tree
@@ -79,7 +93,8 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 def describe(tree: Any, other: Callable[[Any], Any] | None = None) -> Description:
     """`other` stands in for values that cannot be described, where `rebuild` is not needed."""
     if isinstance(tree, Tensor):
-        return ("tensor", tuple(tree.shape), str(tree.dtype).removeprefix("torch."), tree.is_cpu)
+        dtype = str(tree.dtype).removeprefix("torch.")
+        return ("tensor", tuple(tree.shape), dtype, tree.is_cpu, _dense_strides(tree))
     if isinstance(tree, np.generic):
         tree = tree.item()
     if isinstance(tree, _SCALARS):
@@ -92,7 +107,7 @@ def describe(tree: Any, other: Callable[[Any], Any] | None = None) -> Descriptio
             raise Indescribable(tree)
         return ("other", other(tree))
     kind = type(tree)
-    name = f"{kind.__module__}.{kind.__qualname__}"
+    name = f"{kind.__module__}:{kind.__qualname__}"
     _classes[name] = kind
     described = []
     for key, child in children.items():
@@ -104,23 +119,51 @@ def describe(tree: Any, other: Callable[[Any], Any] | None = None) -> Descriptio
     return ("tuple" if isinstance(tree, tuple | list) else "dict", name, tuple(described))
 
 
-def rebuild(description: Description, make: Callable[[Sequence[int], Any, bool], Any]) -> Any:
-    """The described tree, with `make(shape, dtype, is_cpu)` for each tensor in turn."""
+def can_describe(tree: Any) -> bool:
+    try:
+        describe(tree)
+    except Indescribable:
+        return False
+    return True
+
+
+def _dense_strides(tensor: Tensor) -> tuple[int, ...] | None:
+    """The order in memory decides whether a `view` works, so a stand-in must have it too."""
+    if tensor.layout != torch.strided or tensor.is_contiguous() or 0 in tensor.stride():
+        return None
+    strides, size = [0] * tensor.dim(), 1
+    for dim in sorted(range(tensor.dim()), key=tensor.stride().__getitem__):
+        strides[dim], size = size, size * tensor.shape[dim]
+    return tuple(strides)
+
+
+def rebuild(description: Description, make: Callable[[Form], Any]) -> Any:
+    """The described tree, with what `make` gives for each tensor in turn."""
     kind, *details = description
     if kind == "tensor":
-        return make(details[0], getattr(torch, details[1]), details[2])
+        return make(Form(details[0], getattr(torch, details[1]), *details[2:]))
     if kind == "scalar":
         return details[0]
     if kind == "array":
         return np.array(details[2], details[1]).reshape(details[0])
     children = {key: rebuild(child, make) for key, child in details[1]}
-    plain = {"builtins.list": list}.get(details[0], tuple if kind == "tuple" else dict)
-    return _build(_classes.get(details[0], plain), children)
+    return _build(_class(details[0]) or (tuple if kind == "tuple" else dict), children)
+
+
+def _class(name: str) -> type | None:
+    if name in _classes:
+        return _classes[name]
+    module, _, path = name.partition(":")
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(path)
+    if not isinstance(found, type):
+        return None
+    is_container = issubclass(found, tuple | list | dict | SimpleNamespace)
+    return found if is_container or dataclasses.is_dataclass(found) else None
 
 
 def filled(description: Description, values: Iterable[Tensor]) -> Any:
     remaining = iter(values)
-    return rebuild(description, lambda *_: next(remaining))
+    return rebuild(description, lambda _: next(remaining))
 
 
 def digest(tree: Any) -> str:
@@ -152,7 +195,7 @@ def unpack(packed: Tensor) -> tuple[Any, list[Tensor]]:
     (length,) = _LENGTH.unpack_from(data)
     header, descriptions = json.loads(bytes(data[_LENGTH.size : _LENGTH.size + length]))
     start, values = _aligned(_LENGTH.size + length), []
-    for _, shape, name, _ in descriptions:
+    for _, shape, name, *_ in descriptions:
         dtype = getattr(torch, name)
         size = torch.Size(shape).numel() * dtype.itemsize
         values.append(packed[start : start + size].view(dtype).view(shape))

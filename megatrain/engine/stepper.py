@@ -3,7 +3,6 @@
 import functools
 import logging
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -73,8 +72,8 @@ class Stepper:
         unused = [
             r for b in self._replica.buckets for r in b.records if r not in self._replica.used
         ]
-        entries = [("norm", self._optimizer.squared_norm(), 1.0)]
-        entries += [(f"unused/{record.name}", 1.0, 1.0) for record in unused if record.trainable]  # type: ignore[misc]
+        entries: list[tuple[str, Any, float]] = [("norm", self._optimizer.squared_norm(), 1.0)]
+        entries += [(f"unused/{record.name}", 1.0, 1.0) for record in unused if record.trainable]
         sums = self._add_up(step, turns, counts, totals, entries)
         if not self._checked:
             self._checked = True
@@ -83,14 +82,14 @@ class Stepper:
 
     def evaluate(
         self, method: str, step: MicroBatches, address: tuple[object, ...]
-    ) -> Counter[str]:
+    ) -> dict[str, float]:
         """Totals that add up over steps."""
         counts, totals = self._count_items(method, step)
         turns = self._scoring(step, counts, totals, address, 1.0)
         with self._running(training=False):
             self._pipeline.run(turns, training=False)
         sums = self._add_up(step, turns, counts, totals, [])
-        return Counter(sums, samples=step.samples, count=max(totals.values(), default=0.0))  # type: ignore[arg-type]
+        return sums | {"samples": step.samples, "count": max(totals.values(), default=0.0)}
 
     def predict(
         self, function: Callable[[Any, Any], Any], step: MicroBatches, address: tuple[object, ...]
@@ -163,7 +162,7 @@ class Stepper:
             return
         layout = self._pipeline.stage.layout
         with self._diverting(training=True):
-            routes = [self._pipeline.route(turn) for turn in turns if turn]
+            routes = [self._pipeline.route(turn, training=True) for turn in turns if turn]
         uses = [use for route in routes for use in route.weights(layout)]
         if any(route.unread for route in routes):
             uses += [(record, layout.stages[-1]) for record in self._weights.records]
@@ -177,15 +176,22 @@ class Stepper:
     @contextmanager
     def _diverting(self, training: bool) -> Iterator[None]:
         stage = self._pipeline.stage
-        gradients = torch.enable_grad() if training else torch.no_grad()
-        with rng.preserved(stage.device), gradients, stage.anatomy.diverted(), stage.tuned:
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(training),
+            rng.preserved(stage.device),
+            stage.anatomy.diverted(),
+            stage.tuned,
+        ):
             yield
 
     @contextmanager
     def _running(self, training: bool) -> Iterator[None]:
         modes = [] if training else [(module, module.training) for module in self._model.modules()]
         try:
-            if not training:
+            if training:
+                self._weights.follow_script()
+            else:
                 self._model.eval()
             with self._replica.step(training), self._diverting(training):
                 yield

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from megatrain import heartbeat, kernels, optim, trees
 from megatrain.data_parallel import Bucket, Replica, Slot, pack_buckets
 from megatrain.engine.starting import StartingValues
+from megatrain.errors import UserError
 from megatrain.pipeline import Anatomy, Pipeline
 from megatrain.topology import ParameterRecord, Piece, Split, Topology
 
@@ -46,11 +47,12 @@ class Weights:
         self._pipeline, self._replica, self._optimizer = pipeline, replica, optimizer
         self._topology: Topology = pipeline.topology
         self._anatomy, self._layout = pipeline.stage.anatomy, pipeline.stage.layout
-        self.records = [slot.record for slot in slots]
+        self._slots, self.records = list(slots), [slot.record for slot in slots]
+        self._storages: dict[Slot, int] = {}
         self._state_names = list(self._anatomy.model.state_dict(keep_vars=True))
         for slot, blocks in slots.items():
             slot.record.stages = tuple(sorted({s for b in blocks for s in self._stages_of(b)}))
-        only = {slot: min(blocks) if len(blocks) == 1 else None for slot, blocks in slots.items()}  # type: ignore[type-var]
+        only = {slot: next(iter(held)) if len(held) == 1 else None for slot, held in slots.items()}
         self._packed = list(pack_buckets(only, bucket_size))
 
     def hold(self, values: StartingValues, dtype: torch.dtype) -> None:
@@ -71,6 +73,7 @@ class Weights:
             shard.weights.copy_(first)
             bucket.share().wait()
             replica.add(bucket)
+            self._storages |= {slot: slot.parameter.untyped_storage()._cdata for slot in slots}
             if bucket.trainable:
                 self._optimizer.add(shard, first if has_master else None)
         # In a 16-bit run, buffers keep float32: they hold statistics and position tables.
@@ -102,6 +105,28 @@ class Weights:
                     self._optimizer.remove(bucket.shard)
         self._connect_copies()
         kernels.return_freed_memory()
+
+    def follow_script(self) -> None:
+        """Before a step: honour, or refuse, what the script has done to the parameters since."""
+        for slot in self._slots:
+            (module, name), parameter = slot.places[0], slot.parameter
+            shown = module._parameters.get(name)
+            if shown is not slot.stand_in and (
+                shown is not parameter or parameter.untyped_storage()._cdata != self._storages[slot]
+            ):
+                raise UserError(
+                    f"{slot.record} was replaced after the engine was made (by .to(), an "
+                    "assignment or another engine), so it would not be trained. Finish the model "
+                    "first, or make a new engine."
+                )
+            trains = shown.requires_grad
+            if trains and not slot.record.trainable:
+                raise UserError(
+                    f"{slot.record} was frozen when the engine was made, so it cannot be trained. "
+                    "Make the engine first and freeze it afterwards; it can then be unfrozen."
+                )
+            parameter.requires_grad = slot.stand_in.requires_grad = trains
+            parameter.grad = None  # From a backward pass of the script's own.
 
     def pieces(self, unique: bool) -> Iterator[Piece]:
         """Live master weights and persistent buffers. With `unique`, each is on just one rank."""

@@ -3,7 +3,8 @@
 Every stage runs the loss from its start, with stand-ins for the modules of other stages:
 
 - `anatomy` finds the blocks, and diverts the calls of a model's modules;
-- `rehearsal` runs the loss without values, and `route` works out from that what must be sent;
+- `rehearsal` runs the loss without values, `outlines` learns each module's shapes for it, and
+  `route` works out from that what must be sent;
 - `chunk` runs it for real, as far as the stage's last module;
 - `executor` follows a schedule, and `transport` carries the messages.
 """

@@ -7,15 +7,21 @@ diverted; the code between those calls, in the loss and the model's outer module
 import difflib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from megatrain import rng
 from megatrain.errors import UserError
+
+# These hooks compute their module's weight, so they must run where and when the module does.
+_WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 
 
 @dataclass(eq=False)
@@ -33,7 +39,7 @@ class Unit:
 
 
 class Run:
-    """One run of the loss. This plain one serves a user's own recompute, during backward."""
+    """One run of the loss. This plain one only gives each unit its random draws."""
 
     current: "Run | None" = None
 
@@ -81,7 +87,7 @@ def log(name: str, value: Any) -> None:
 
 class Anatomy:
     def __init__(self, model: nn.Module, blocks: str | Sequence[str] | None) -> None:
-        self.model = model
+        self.model, self.modules = model, list(model.modules())
         names = _likely_lists(model) if blocks is None else blocks
         lists = [
             _block_list(model, name) for name in ([names] if isinstance(names, str) else names)
@@ -122,20 +128,39 @@ class Anatomy:
     def diverted(self) -> Iterator[None]:
         """Between steps the model is as it came, so that it can be copied, printed or compiled."""
         own = [vars(unit.module).get("forward") for unit in self.units]
-        for unit, diversion in zip(self.units, self._diversions, strict=True):
-            unit.forward = unit.module.forward
-            vars(unit.module)["forward"] = diversion
-        for config in self._caching:
-            object.__setattr__(config, "use_cache", False)
-        try:
-            yield
-        finally:
+        with ExitStack() as cleanup:
+            for unit, diversion in zip(self.units, self._diversions, strict=True):
+                unit.forward = unit.module.forward
+                if unit.module._forward_pre_hooks:
+                    cleanup.enter_context(_weight_hooks_inside(unit))
+                vars(unit.module)["forward"] = diversion
             for config in self._caching:
-                object.__setattr__(config, "use_cache", True)
-            for unit, forward in zip(self.units, own, strict=True):
-                del vars(unit.module)["forward"]
-                if forward is not None:
-                    vars(unit.module)["forward"] = forward
+                object.__setattr__(config, "use_cache", False)
+                cleanup.callback(object.__setattr__, config, "use_cache", True)
+            try:
+                yield
+            finally:
+                for unit, forward in zip(self.units, own, strict=True):
+                    del vars(unit.module)["forward"]
+                    if forward is not None:
+                        vars(unit.module)["forward"] = forward
+
+
+@contextmanager
+def _weight_hooks_inside(unit: Unit) -> Iterator[None]:
+    table, plain = unit.module._forward_pre_hooks, unit.forward
+    hooks = {key: table.pop(key) for key in list(table) if isinstance(table[key], _WEIGHT_HOOKS)}
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        for hook in hooks.values():
+            hook(unit.module, args)
+        return plain(*args, **kwargs)
+
+    unit.forward = forward
+    try:
+        yield
+    finally:
+        table.update(hooks)
 
 
 def _diversion(unit: Unit) -> Callable[..., Any]:

@@ -16,9 +16,16 @@ from megatrain.absent import Absent, AbsentRead
 from megatrain.errors import UserError
 from megatrain.kernels import TunedPath
 from megatrain.pipeline.anatomy import Anatomy, Run, Unit
-from megatrain.pipeline.effects import BufferCopies, Effects, attributes_restored
+from megatrain.pipeline.effects import (
+    BufferCopies,
+    Effects,
+    Switches,
+    attributes_restored,
+    settings,
+    versions,
+)
 from megatrain.pipeline.layout import Layout
-from megatrain.pipeline.rehearsal import describe_result
+from megatrain.pipeline.outlines import describe_result
 from megatrain.pipeline.route import Result, Route
 
 
@@ -83,6 +90,11 @@ class ChunkRun(Run):
         if not self._is_last and self._final_call is None:
             return None
         saving = nullcontext() if self._keep else saved_tensors_hooks(_discard, _discard)
+        if not self._is_last:
+            switches = Switches(self._stage.anatomy.modules)
+            self._cleanup.callback(switches.restore_modes)
+            if not self._route.keeps_hooks:
+                self._cleanup.callback(switches.remove_new_hooks)
         try:
             with self._cleanup, saving, self.active():
                 result = trees.map_tensors(self._stage.whole, function())
@@ -97,7 +109,9 @@ class ChunkRun(Run):
         if self._is_last or (self.inside is not None and self.inside.placed):
             value = self._stage.whole(value)
             self._require_values(value, f"log({name!r})")
-            self.logged.append((name, value.detach() if isinstance(value, Tensor) else value))
+            # Its mean is all that is kept, or activations would live to the end of the step.
+            kept = value.detach().double().mean() if isinstance(value, Tensor) else value
+            self.logged.append((name, kept))
 
     def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         index = next(self._calls)
@@ -107,36 +121,52 @@ class ChunkRun(Run):
         call = self._route.calls[index]
         if call.unit is not unit:
             raise self._diverged(unit.name)
-        effects = Effects(unit.module, args, kwargs) if call.effects else None
+        passed = call.outline.passed_on(args, kwargs)
         if call.chunk != self._chunk:
-            result, left = self._stand_in(index)
-            if effects:
+            result, left = self._stand_in(index, passed)
+            if left:
                 self._cleanup.enter_context(attributes_restored(unit.module.modules()))
-                effects.write(call.effects, left)
+                Effects(unit.module, args, kwargs).write(left)
             return result
         self._require_values((args, kwargs), unit.name)
+        if self._is_last:
+            return self._compute(unit, args, kwargs)
+        effects = Effects(unit.module, args, kwargs) if call.outline.effects else None
         result = self._compute(unit, args, kwargs)
-        if not self._is_last:
-            self._hand_on(index, unit, result, effects.read(call.effects) if effects else [])
+        self._hand_on(index, result, effects, passed)
         return result
 
-    def _stand_in(self, index: int) -> Any:
+    def _stand_in(self, index: int, passed: dict[int, Tensor]) -> Any:
         call, leaves = self._route.calls[index], itertools.count()
 
-        def value(shape: Any, dtype: torch.dtype, is_cpu: bool) -> Tensor:
-            received = self._received.get(Result(index, next(leaves)))
-            if received is not None:
-                return received.clone()  # The model may change it in place.
-            return Absent(shape, dtype, torch.device("cpu") if is_cpu else self.device, {call.unit})
+        def value(form: trees.Form) -> Tensor:
+            received = self._received.get(Result(index, leaf := next(leaves)))
+            if received is not None:  # A copy, since the model may change it in place.
+                if form.strides is None:
+                    return received.clone()
+                return received.new_empty_strided(form.shape, form.strides).copy_(received)
+            if leaf in passed:
+                return passed[leaf]
+            device = torch.device("cpu") if form.is_cpu else self.device
+            return Absent(form.shape, form.dtype, device, {call.unit}, form.strides)
 
-        return trees.rebuild(self.sent.descriptions.get(index, call.description), value)
+        return trees.rebuild(self.sent.descriptions.get(index, call.outline.description), value)
 
-    def _hand_on(self, index: int, unit: Unit, result: Any, left: list[Any]) -> None:
-        self.sent.descriptions[index] = describe_result(unit, result, left)
+    def _hand_on(
+        self, index: int, result: Any, effects: Effects | None, passed: dict[int, Tensor]
+    ) -> None:
+        call = self._route.calls[index]
+        left = effects.read(call.outline.effects) if effects else []
+        self.sent.descriptions[index] = describe_result(call.unit, result, left)
         for leaf, tensor in enumerate(trees.tensors((result, left))):
-            if self._route.leaves(Result(index, leaf), self._chunk):
+            if self._route.leaves(Result(index, leaf), self._chunk) and tensor is not passed.get(
+                leaf
+            ):
+                if effects and any(tensor is each for each in trees.tensors(left)):
+                    # The code that uses such a list, and then empties it, runs on a later chunk.
+                    self._cleanup.callback(effects.take_back_appended)
                 tensor = self._stage.whole(tensor)
-                self._require_values(tensor, unit.name)
+                self._require_values(tensor, call.unit.name)
                 # What glue does to it in place, the receiver's glue will do again.
                 safe = tensor if index == self._final_call else tensor.clone()
                 self.sent.values[Result(index, leaf)] = safe
@@ -156,7 +186,8 @@ class ChunkRun(Run):
             gathering or nullcontext(),
             stage.tuned.recomputing_attention(recompute == "attention"),
         ):
-            if recompute == "every_layer":
+            # A layer without weights keeps little, and is often one that works in place.
+            if recompute == "every_layer" and next(unit.module.parameters(), None) is not None:
                 result = _recomputed(stage, unit, args, kwargs)
             else:
                 result = unit.forward(*args, **kwargs)
@@ -195,6 +226,21 @@ class ChunkRun(Run):
         )
 
 
+class BackwardRun(Run):
+    """Serves a model's own checkpointing, which calls blocks again during backward."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage.device)
+        self._residency = stage.residency
+
+    def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if unit.block is None or not self._residency.gathers:
+            return unit.forward(*args, **kwargs)
+        self._residency.reach(unit.block)
+        with _gather_on_use(self._residency, unit.block):
+            return unit.forward(*args, **kwargs)
+
+
 def _discard(tensor: Any) -> Any:
     return None
 
@@ -203,30 +249,32 @@ def _recomputed(stage: Stage, unit: Unit, args: Any, kwargs: Any) -> Any:
     address, calls, block = rng.address(), itertools.count(), unit.block
     assert block is not None
     modules = list(unit.module.modules())
-    buffers = BufferCopies(modules)
+    buffers, plain = BufferCopies(modules), list(map(settings, modules))
     # The lists and dicts that the first run may change; the second gets them as they were.
     frozen = [value.copy() if type(value) in (list, dict) else value for value in args]
     named = {k: v.copy() if type(v) in (list, dict) else v for k, v in kwargs.items()}
+    inputs = [stage.local(tensor) for tensor in trees.tensors((args, kwargs))]
+    at_first = versions(inputs)
 
     def forward() -> Any:
         if next(calls) == 0:
             return unit.forward(*args, **kwargs)
+        if versions(inputs) != at_first:
+            raise UserError(
+                f"An input of {unit} is changed in place, so it cannot be run again. Remove the "
+                "inplace=True or +=, or set topology.activation_checkpointing_type to "
+                "every_pipe_stage."
+            )
         stage.residency.reach(block)
         again = Run(stage.device)
         again.inside = unit
         with again.active(), attributes_restored(modules), buffers.in_use():
+            for module, values in zip(modules, plain, strict=True):
+                vars(module).update(values)
             rng.move_to(stage.device, address)
             return unit.forward(*frozen, **named)
 
-    inputs = [stage.local(tensor) for tensor in trees.tensors((args, kwargs))]
-    versions = [tensor._version for tensor in inputs]
-    result = checkpoint(forward, use_reentrant=False, preserve_rng_state=False)
-    if versions != [tensor._version for tensor in inputs] and any(unit.module.parameters()):
-        raise UserError(
-            f"{unit} changes its input in place, so it cannot be run again. Set "
-            "topology.activation_checkpointing_type to every_pipe_stage, or remove inplace=True."
-        )
-    return result
+    return checkpoint(forward, use_reentrant=False, preserve_rng_state=False)
 
 
 def _report_backward(stage: Stage, block: int, result: Any) -> None:

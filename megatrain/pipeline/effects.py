@@ -4,75 +4,141 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from megatrain import trees
 from megatrain.absent import Absent
 
-Key = tuple[int, Any]
-"""A container's number, and a key in it; for a list, None stands for the items appended."""
+Key = tuple[str, Any]
+"""A container's name, and a key in it; for a list, None stands for the items appended."""
+
+_SETTINGS = (bool, int, float, str)
+_REGISTRIES = ("_parameters", "_buffers", "_modules")
+# A longer list or dict is a table, such as a vocabulary, and too slow to copy at each call.
+_MOST_NOTES = 1024
 
 
 class Effects:
-    """The containers that a unit can leave tensors in, such as `self.aux_loss = ...`.
+    """The containers that a unit can leave values in, such as `self.aux_loss = ...`.
 
-    Those tensors count as results of the call, and cross stages as the others do.
+    Those values count as results of the call, and cross stages as the others do.
     """
 
     def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        passed = [value for value in (*args, *kwargs.values()) if isinstance(value, list | dict)]
-        self._containers: list[Any] = [*passed, *map(vars, module.modules())]
-        self._before = [container.copy() for container in self._containers]
-        self._passed = len(passed)
+        passed = enumerate((*args, *kwargs.values()))
+        found = [(f"argument {i}", value) for i, value in passed if isinstance(value, list | dict)]
+        for path, part in module.named_modules():
+            found.append((path, vars(part)))
+            found += [(f"{path}.{n}", v) for n, v in _notes(part) if n not in _REGISTRIES]
+        once = {id(container): (name, container) for name, container in reversed(found)}
+        self._containers: dict[str, Any] = dict(reversed(once.values()))
+        self._before = {name: container.copy() for name, container in self._containers.items()}
 
-    def find(self, only_absent: bool) -> tuple[Key, ...]:
+    def find(self) -> tuple[Key, ...]:
+        """Those that depend on weights come first: the rest may be caches, filled on one rank."""
         changed: list[Key] = []
-        for index, (now, before) in enumerate(zip(self._containers, self._before, strict=True)):
+        for name, now in self._containers.items():
             if isinstance(now, list):
-                changed.append((index, None))
+                changed += [(name, None)] if self._appended(name) else []
             else:
-                changed += [(index, key) for key in now if before.get(key) is not now[key]]
-        return tuple(
-            key
-            for key, value in zip(changed, self.read(changed), strict=True)
-            if any(isinstance(t, Absent) or not only_absent for t in trees.tensors(value))
-        )
+                changed += [(name, k) for k in now if self._before[name].get(k) is not now[k]]
+        computed, others = [], []
+        for key, value in self.read(changed):
+            held = [t for t in trees.tensors(value) if not isinstance(t, nn.Parameter)]
+            if any(isinstance(tensor, Absent) or tensor.requires_grad for tensor in held):
+                computed.append(key)
+            elif len(held) == len(list(trees.tensors(value))) and trees.can_describe((key, value)):
+                others.append(key)
+        return (*computed, *others)
 
-    def read(self, keys: Iterable[Key]) -> list[Any]:
+    def read(self, keys: Iterable[Key]) -> list[tuple[Key, Any]]:
         return [
-            self._containers[index][len(self._before[index]) :]
-            if key is None
-            else self._containers[index].get(key)
-            for index, key in keys
+            ((name, key), self._appended(name) if isinstance(held, list) else held.get(key))
+            for name, key in keys
+            if (held := self._containers.get(name)) is not None
         ]
 
-    def write(self, keys: Iterable[Key], values: Iterable[Any]) -> None:
-        for (index, key), value in zip(keys, values, strict=True):
-            if key is None:
-                self._containers[index].extend(value)
+    def write(self, values: Iterable[tuple[Key, Any]]) -> None:
+        for (name, key), value in values:
+            held = self._containers.get(name, {})
+            if isinstance(held, list):
+                held.extend(value)
             else:
-                self._containers[index][key] = value
+                held[key] = value
 
-    def undo_arguments(self) -> None:
-        for now, before in zip(self._containers[: self._passed], self._before, strict=False):
-            now.clear()
-            (now.extend if isinstance(now, list) else now.update)(before)
+    def undo(self) -> None:
+        for name, container in self._containers.items():
+            _refill(container, self._before[name])
+
+    def take_back_appended(self) -> None:
+        for name, container in self._containers.items():
+            if isinstance(container, list):
+                del container[len(self._before[name]) :]
+
+    def _appended(self, name: str) -> list[Any]:
+        now, before = self._containers[name], self._before[name]
+        kept = len(now) >= len(before) and all(a is b for a, b in zip(now, before, strict=False))
+        return now[len(before) if kept else 0 :]
+
+
+def _notes(module: nn.Module) -> list[tuple[str, Any]]:
+    named = vars(module).items()
+    return [(n, v) for n, v in named if type(v) in (list, dict) and len(v) <= _MOST_NOTES]
+
+
+def _refill(container: Any, items: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(items)
 
 
 @contextmanager
 def attributes_restored(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Undo what is assigned to these modules, and what is appended to their lists."""
+    """Undo what is assigned to these modules, and what is put in their lists and dicts."""
     held: list[Any] = []
     for module in modules:
-        held += [vars(module), module._buffers, module._parameters]
-        held += [value for value in vars(module).values() if type(value) is list]
+        held += [vars(module), *(container for _, container in _notes(module))]
     saved = [container.copy() for container in held]
     try:
         yield
     finally:
         for container, before in zip(held, saved, strict=True):
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(before)
+            if container or before:
+                _refill(container, before)
+
+
+def settings(module: nn.Module) -> dict[str, Any]:
+    """Its plain attributes, `training` among them, which a loss may switch between passes."""
+    return {name: value for name, value in vars(module).items() if type(value) in _SETTINGS}
+
+
+def versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """These move when a tensor is changed in place."""
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+class Switches:
+    """What a loss turns on and later off again. A run that ends early never gets to the second."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules, self._modes = modules, [module.training for module in modules]
+        self._gradients, self._first_hook = torch.is_grad_enabled(), RemovableHandle.next_id
+
+    def restore_modes(self) -> None:
+        torch.set_grad_enabled(self._gradients)
+        for module, mode in zip(self._modules, self._modes, strict=True):
+            vars(module)["training"] = mode
+
+    def remove_new_hooks(self) -> bool:
+        """Whether there were any."""
+        if RemovableHandle.next_id == self._first_hook:
+            return False
+        tables = [t for m in self._modules for t in (m._forward_pre_hooks, m._forward_hooks) if t]
+        new = [(table, key) for table in tables for key in table if key >= self._first_hook]
+        for table, key in new:
+            del table[key]
+        return bool(new)
 
 
 class BufferCopies:

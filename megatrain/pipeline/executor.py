@@ -1,6 +1,5 @@
 """Runs one stage's list of instructions, whatever the schedule."""
 
-import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -10,8 +9,7 @@ import torch
 from torch import Tensor
 
 from megatrain import heartbeat, rng, schedule, trees
-from megatrain.pipeline.anatomy import Run
-from megatrain.pipeline.chunk import Activations, ChunkRun, Stage
+from megatrain.pipeline.chunk import Activations, BackwardRun, ChunkRun, Stage
 from megatrain.pipeline.effects import BufferCopies
 from megatrain.pipeline.rehearsal import Rehearser
 from megatrain.pipeline.route import Result, Route
@@ -34,7 +32,6 @@ class MicroBatch:
 
     def start(self, device: torch.device) -> Any:
         rng.seed(device, *self.address)
-        random.seed(rng.address())
         return self.function()
 
 
@@ -43,16 +40,19 @@ class Pipeline:
         self, stage: Stage, topology: Topology, records: Mapping[int, ParameterRecord]
     ) -> None:
         self.stage, self.topology = stage, topology
-        self._rehearser = Rehearser(stage.anatomy, records, stage.device, stage.whole)
+        folded = len(stage.layout.stages) > topology.pipe.size
+        self._rehearser = Rehearser(stage.anatomy, records, stage.device, stage.whole, folded)
         self._ran_on: dict[str, int] = {}
 
-    def route(self, micro_batch: MicroBatch) -> Route:
+    def route(self, micro_batch: MicroBatch, training: bool) -> Route:
         if self.stage.layout.last == 0:
             return Route()
         with self.topology.tensor.muted():
             route = self._rehearser.rehearse(lambda: micro_batch.start(self.stage.device))
-        route.plan(self.stage.layout)
-        self._ran_on |= {c.unit.name: self.stage.layout.stages[c.chunk] for c in route.calls}
+        layout = self.stage.layout
+        route.plan(layout, {} if training else self._ran_on)
+        if training:
+            self._ran_on |= {call.unit.name: layout.stages[call.chunk] for call in route.calls}
         return route
 
     def stage_that_updates(self, module_name: str) -> int:
@@ -132,7 +132,9 @@ class _Step:
         with self._stage.residency.forward(layout.blocks[chunk], index):
             if micro_batch is None:
                 return
-            route = self._routes.pop(index, None) or self._pipeline.route(micro_batch)
+            route = self._routes.pop(index, None) or self._pipeline.route(
+                micro_batch, self._training
+            )
             if chunk != self._final_chunk:
                 self._routes[index] = route
             received = (
@@ -140,7 +142,7 @@ class _Step:
             )
             run = ChunkRun(self._stage, chunk, route, received, keep=not self._again)
             anatomy = self._stage.anatomy
-            buffers = BufferCopies(anatomy.model.modules() if self._again else ())
+            buffers = BufferCopies(anatomy.modules if self._again else ())
             # Glue runs once for each chunk, but its buffers must move once for each rank.
             with BufferCopies(() if chunk == self._final_chunk else anatomy.glue).in_use():
                 result = run.run(lambda: micro_batch.start(self._stage.device))
@@ -166,14 +168,14 @@ class _Step:
             else:
                 positions, gradients = self._mail.pop((True, index, chunk))
                 outputs = [flight.outputs[position] for position in positions]
-            with Run(stage.device).active():
+            with BackwardRun(stage).active():
                 deferred = stage.tuned.backward(outputs, gradients, defer)
             if defer:
                 self._deferred[chunk, index] = deferred
         if chunk:
-            found = {i: v.grad for i, v in enumerate(flight.received.values.values())}
-            found = {position: grad for position, grad in found.items() if grad is not None}
-            self._mail[True, index, chunk - 1] = Message(list(found), list(found.values()))  # type: ignore[arg-type]
+            received = enumerate(flight.received.values.values())
+            found = {position: v.grad for position, v in received if v.grad is not None}
+            self._mail[True, index, chunk - 1] = Message(list(found), list(found.values()))
 
     def _recompute(self, chunk: int, index: int, flight: _InFlight | None) -> None:
         stage, micro_batch = self._stage, self._micro_batches[index]

@@ -11,40 +11,29 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import _disable_current_modes
+from torch import Tensor, nn
 
 from megatrain import trees
 from megatrain.absent import Absent, AbsentRead
 from megatrain.errors import UserError
 from megatrain.pipeline.anatomy import Anatomy, Run, Unit
-from megatrain.pipeline.effects import BufferCopies, Effects, Key, attributes_restored
-from megatrain.pipeline.route import Call, Result, Route, Unsendable
-from megatrain.pipeline.tracker import Tracker
+from megatrain.pipeline.effects import Effects, Switches, attributes_restored
+from megatrain.pipeline.outlines import HIDDEN_PATH, outline_of
+from megatrain.pipeline.route import Call, Outline, Result, Route, Unsendable
+from megatrain.pipeline.tracker import Tracker, memory
 from megatrain.topology import ParameterRecord
 
 _REMEMBERED_SHAPES = 4096
-_HIDDEN_PATH = (
-    "{} passes a tensor on by a hook, a closure, a cache or by changing its input in place. Return "
-    "it from the module or keep it in an attribute, or set topology.pipe_parallel_size to 1."
+_LATE_BUFFER = Unsendable(
+    None, "It reads a buffer that only the last stage updates. Keep that in a block."
 )
-_Shapes = tuple[trees.Description, tuple[Key, ...]]
-
-
-def describe_result(unit: Unit, result: Any, effects: list[Any]) -> trees.Description:
-    try:
-        return trees.describe((result, effects))
-    except trees.Indescribable as error:
-        where = f"its result{error.path[3:]}" if error.path[1] == "0" else "an attribute"
-        raise UserError(
-            f"{unit} gives a {error} in {where}, which cannot pass between pipeline stages. Use "
-            "tensors, numbers, strings and None, in tuples, lists, dicts and dataclasses."
-        ) from None
 
 
 class Rehearser:
-    """Keeps what rehearsals have learnt about a model. `records` is keyed by parameters' ids."""
+    """Keeps what rehearsals have learnt about a model. `records` is keyed by parameters' ids.
+
+    `folded` says that a stage has several chunks, and so runs the glue several times.
+    """
 
     def __init__(
         self,
@@ -52,40 +41,92 @@ class Rehearser:
         records: Mapping[int, ParameterRecord],
         device: torch.device,
         whole: Callable[[Any], Any],
+        folded: bool,
     ) -> None:
         self.anatomy, self.records, self.device, self.whole = anatomy, records, device, whole
         placed = [unit for unit in anatomy.units if unit.placed]
         self.weights = {unit: {records[id(p)] for p in unit.module.parameters()} for unit in placed}
-        self.loose = anatomy.glue + [u.module for u in anatomy.units if u.block is None]
-        self.buffered = [module for module in anatomy.model.modules() if module._buffers]
-        self.shapes: OrderedDict[Any, _Shapes] = OrderedDict()
+        self.outlines: OrderedDict[Any, Outline] = OrderedDict()
         self.kinds: dict[tuple[Unit, bool], Any] = {}
-        self.late_buffers: dict[int, tuple[Tensor, Unsendable]] = {}
+        self.changeable: set[Unit] = set()
+        self._folded = folded
+        self._loose = anatomy.glue + [u.module for u in anatomy.units if u.block is None]
+        self._buffered = [module for module in anatomy.modules if module._buffers]
+        self._late_buffers: set[tuple[nn.Module, str]] = set()
 
     def rehearse(self, function: Callable[[], Any]) -> Route:
-        buffers = [b for m in self.buffered for b in m._buffers.values() if b is not None]
-        run = _Rehearsal(self, Tracker(self.records, buffers))
-        for buffer, origin in self.late_buffers.values():
-            run.tracker.spoil(buffer, [origin])
-        with run.cleanup, attributes_restored(self.loose), run.tracker, run.active():
+        try:
+            return self._rehearse(function, trusting=True)
+        except UserError:
+            raise
+        except Exception:
+            pass  # Maybe a remembered shape was wrong. If not, the error comes again.
+        return self._rehearse(function, trusting=False)
+
+    def _rehearse(self, function: Callable[[], Any], trusting: bool) -> Route:
+        buffers = {
+            (m, name): b for m in self._buffered for name, b in m._buffers.items() if b is not None
+        }
+        run = _Rehearsal(self, Tracker(self.records, buffers.values()), trusting)
+        for place in self._late_buffers & buffers.keys():
+            run.tracker.spoil(buffers[place], [_LATE_BUFFER])
+        switches = Switches(self.anatomy.modules)
+        # Autocast keeps its casts of weights: a real one would hide a use, an absent one spoil it.
+        torch.clear_autocast_cache()
+        with attributes_restored(self._loose), run.cleanup:
             try:
-                run.need(function())
-            except AbsentRead as read:
-                run.give_up(read)
-        for buffer, sources in run.tracker.buffer_writes:
-            run.route.ending |= sources
-            if sources and id(buffer) not in self.late_buffers:
-                why = "It reads a buffer that only the last stage updates. Keep that in a block."
-                self.late_buffers[id(buffer)] = buffer, Unsendable(None, why)
+                run.run(function)
+                self._note_buffers(run, buffers)
+            finally:
+                torch.clear_autocast_cache()
+                switches.restore_modes()
+                run.route.keeps_hooks = switches.remove_new_hooks()
         return run.route
+
+    def _note_buffers(
+        self, run: "_Rehearsal", buffers: dict[tuple[nn.Module, str], Tensor]
+    ) -> None:
+        """Only the last chunk runs all the glue. Others may not read what it alone updates."""
+        late = set()
+        for number, (buffer, sources) in enumerate(run.tracker.buffer_writes):
+            run.route.ending |= sources
+            if sources or self._folded or number >= run.writes_before_calls:
+                late.add(memory(buffer))
+        for (module, name), buffer in buffers.items():
+            now = module._buffers.get(name)
+            assigned = set() if now is buffer else run.tracker.origins_in(now)
+            run.route.ending |= assigned
+            if assigned or (late and memory(buffer) in late):
+                self._late_buffers.add((module, name))
 
 
 class _Rehearsal(Run):
-    def __init__(self, known: Rehearser, tracker: Tracker) -> None:
+    """Unless `trusting`, it enters every unit, and checks what is remembered of it."""
+
+    def __init__(self, known: Rehearser, tracker: Tracker, trusting: bool) -> None:
         super().__init__(known.device)
-        self.known, self.tracker = known, tracker
+        self.known, self.tracker, self.trusting = known, tracker, trusting
         self.route = Route()
         self.cleanup = ExitStack()
+        self.writes_before_calls = 0
+
+    def run(self, function: Callable[[], Any]) -> None:
+        with self.tracker, self.active():
+            try:
+                self.need(function())
+            except AbsentRead as read:
+                calls = [origin.call for origin in read.origins if isinstance(origin, Result)]
+                source = self.route.calls[max(calls)].unit.name if calls else "a weight"
+                self._give_up(source, read.origins)
+            except UserError:
+                raise
+            except Exception as error:
+                guessed = [call.unit for call in self.route.calls if call.outline.guessed]
+                if not guessed:
+                    raise
+                self._give_up(
+                    f"{guessed[-1]}, or at shapes that follow from them: {error!r}", set()
+                )
 
     def need(self, tree: Any) -> None:
         self.route.ending |= self._origins(tree)
@@ -94,12 +135,6 @@ class _Rehearsal(Run):
         if self.inside is None or not self.inside.placed:
             self.need(value)
 
-    def give_up(self, read: AbsentRead) -> None:
-        """The rest cannot be foreseen, so the last chunk gets all that it could use."""
-        self.route.ending |= self.tracker.alive() | read.origins
-        calls = [origin.call for origin in read.origins if isinstance(origin, Result)]
-        self.route.unread = self.route.calls[max(calls)].unit.name if calls else "a weight"
-
     def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch._C._is_fwd_grad_enabled() is False and not torch.is_inference_mode_enabled():
             raise UserError(
@@ -107,96 +142,65 @@ class _Rehearsal(Run):
                 "which hides its gradient from the pipeline. Turn the model's own checkpointing "
                 "off, and set topology.activation_checkpointing_type to every_layer."
             )
-        index = len(self.route.calls)
-        call = Call(unit, self._origins((args, kwargs)) | self.known.weights[unit])
-        arguments = trees.describe((args, kwargs), other=lambda value: type(value).__name__)
+        known, index = self.known, len(self.route.calls)
+        if index == 0:
+            self.writes_before_calls = len(self.tracker.buffer_writes)
+        origins = [self.tracker.origins(known.whole(t)) for t in trees.tensors((args, kwargs))]
+        needs = known.weights[unit].union(*filter(None, origins))
+        described = trees.describe((args, kwargs), other=lambda value: type(value).__name__)
+        arguments = (described, tuple(each is None for each in origins))
         # Blocks that are built alike, and have given the same shapes before, share their answers.
-        identity = (unit, unit.module.training)
-        shapes = self.known.shapes.get((self.known.kinds.get(identity), arguments))
-        inner = None
-        if shapes is None:
-            inner = Unsendable(index, _HIDDEN_PATH.format(unit))
-            shapes = self._enter(call, args, kwargs, inner)
-        call.description, call.effects = shapes
-        self.route.calls.append(call)
-        leaves = itertools.count()
+        outline = known.outlines.get((known.kinds.get((unit, unit.module.training)), arguments))
+        if outline is None or not self.trusting:
+            inner = Unsendable(index, HIDDEN_PATH.format(unit))
+            remembered = outline
+            outline = outline_of(unit, args, kwargs, self.tracker, inner, known.whole, self.device)
+            if remembered not in (None, outline):
+                known.changeable.add(unit)
+            hidden = self.tracker.touched - needs - {inner}
+            needs |= hidden
+            self._remember(unit, arguments, outline, bool(hidden) or inner in self.tracker.alive())
+        self.route.calls.append(Call(unit, needs, outline))
+        return self._stand_in(index, args, kwargs)
 
-        def stand_in(shape: Any, dtype: torch.dtype, is_cpu: bool) -> Tensor:
-            device = torch.device("cpu") if is_cpu else self.device
-            return self.tracker.follow(Absent(shape, dtype, device, {Result(index, next(leaves))}))
+    def _stand_in(self, index: int, args: Any, kwargs: Any) -> Any:
+        call, leaves = self.route.calls[index], itertools.count()
+        passed = call.outline.passed_on(args, kwargs)
 
-        result, left = trees.rebuild(call.description, stand_in)
-        if call.effects:
-            self.cleanup.enter_context(attributes_restored(unit.module.modules()))
-            Effects(unit.module, args, kwargs).write(call.effects, left)
-        if inner is not None:
-            self._remember(call, identity, arguments, inner)
+        def value(form: trees.Form) -> Tensor:
+            if (leaf := next(leaves)) in passed:
+                return passed[leaf]
+            device = torch.device("cpu") if form.is_cpu else self.device
+            origins = {Result(index, leaf)}
+            return self.tracker.follow(
+                Absent(form.shape, form.dtype, device, origins, form.strides)
+            )
+
+        result, left = trees.rebuild(call.outline.description, value)
+        if left:
+            self.cleanup.enter_context(attributes_restored(call.unit.module.modules()))
+            Effects(call.unit.module, args, kwargs).write(left)
         return result
+
+    def _give_up(self, source: str, origins: set[Any]) -> None:
+        """The rest cannot be foreseen, so the last chunk gets all that it could use."""
+        # Another stage's weight need not be refused until it is used: it is absent there.
+        alive = {each for each in self.tracker.alive() if not isinstance(each, ParameterRecord)}
+        self.route.ending |= alive | origins
+        self.route.unread = source
 
     def _origins(self, tree: Any) -> set[Any]:
         return self.tracker.origins_in([self.known.whole(t) for t in trees.tensors(tree)])
 
-    def _remember(self, call: Call, identity: Any, arguments: Any, inner: Unsendable) -> None:
-        """A unit that takes or leaves values by a hidden path is entered every time."""
-        hidden = self.tracker.touched - call.needs - {inner}
-        call.needs |= hidden
-        if hidden or inner in self.tracker.alive():
-            self.known.kinds.pop(identity, None)
+    def _remember(self, unit: Unit, arguments: Any, outline: Outline, hidden_path: bool) -> None:
+        """A unit with a hidden path, or whose shapes follow values, is entered every time."""
+        known, identity = self.known, (unit, unit.module.training)
+        if hidden_path or unit in known.changeable:
+            known.kinds.pop(identity, None)
             return
-        shapes = (call.description, call.effects)
-        built = (repr(call.unit.module), type(call.unit.module), identity[1], arguments, shapes)
-        kind = self.known.kinds.setdefault(identity, hash(built))
-        self.known.shapes[kind, arguments] = shapes
-        if len(self.known.shapes) > _REMEMBERED_SHAPES:
-            self.known.shapes.popitem(last=False)
-
-    def _enter(self, call: Call, args: Any, kwargs: Any, inner: Unsendable) -> _Shapes:
-        self.tracker.marker, self.tracker.touched = inner, set()
-        try:
-            return self._shapes(call.unit, args, kwargs, only_absent=True)
-        except AbsentRead:
-            pass  # Outside this handler, so that the traceback keeps no value alive.
-        finally:
-            self.tracker.marker = None
-        with _disable_current_modes():
-            return self._shapes_from_zeros(call.unit, args, kwargs)
-
-    def _shapes(self, unit: Unit, args: Any, kwargs: Any, only_absent: bool) -> _Shapes:
-        effects = Effects(unit.module, args, kwargs)
-        with attributes_restored(unit.module.modules()):
-            try:
-                result = unit.forward(*args, **kwargs)
-                keys = effects.find(only_absent)
-                return describe_result(unit, result, effects.read(keys)), keys
-            finally:
-                effects.undo_arguments()
-
-    def _shapes_from_zeros(self, unit: Unit, args: Any, kwargs: Any) -> _Shapes:
-        """For a unit that looks at its values, as a router of experts does: really run it."""
-        seed = torch.zeros((), device=self.device, requires_grad=True)
-        escaped = StorageWeakRef(seed.untyped_storage())
-
-        def zeros(like: Tensor) -> Tensor:
-            return seed.to(like.device, like.dtype).expand(like.shape)
-
-        def argument(tensor: Tensor) -> Tensor:
-            whole = self.known.whole(tensor)
-            return (whole if self.tracker.origins(whole) is None else zeros(whole)).clone()
-
-        modules = list(unit.module.modules())
-        with attributes_restored(modules), BufferCopies(modules).in_use():
-            for parameters in (module._parameters for module in modules):
-                parameters.update({n: zeros(p) for n, p in parameters.items() if p is not None})  # type: ignore[misc]
-            try:
-                shapes = self._shapes(unit, *trees.map_tensors(argument, (args, kwargs)), False)
-            except UserError:
-                raise
-            except Exception as error:
-                raise UserError(
-                    f"To learn the shapes that {unit} gives, it was run on zeros, and failed: "
-                    f"{error!r}. Let it accept zeros, or set topology.pipe_parallel_size to 1."
-                ) from error
-        seed = seed.new_empty(())
-        if not escaped.expired():
-            raise UserError(_HIDDEN_PATH.format(unit))
-        return shapes
+        if identity not in known.kinds:
+            built = (repr(unit.module), type(unit.module), identity[1], arguments, outline)
+            known.kinds[identity] = hash(built)
+        known.outlines[known.kinds[identity], arguments] = outline
+        if len(known.outlines) > _REMEMBERED_SHAPES:
+            known.outlines.popitem(last=False)

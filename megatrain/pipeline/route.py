@@ -1,8 +1,10 @@
 """From a rehearsal's calls: which chunk runs each, and what crosses each boundary."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from megatrain import trees
 from megatrain.errors import UserError
@@ -27,14 +29,30 @@ class Unsendable:
     why: str
 
 
+class Outline(NamedTuple):
+    """What a call gives and leaves behind.
+
+    `passed` maps the result's masks and lengths that are just arguments, which every stage has, to
+    their places among the arguments' tensors. `guessed` shapes come from a run on made-up values.
+    """
+
+    description: trees.Description
+    effects: tuple[Key, ...]
+    passed: tuple[tuple[int, int], ...] = ()
+    guessed: bool = False
+
+    def passed_on(self, args: Any, kwargs: Any) -> dict[int, Tensor]:
+        arguments = list(trees.tensors((args, kwargs))) if self.passed else []
+        return {leaf: arguments[place] for leaf, place in self.passed}
+
+
 @dataclass
 class Call:
     """`needs` are origins: results of earlier calls, the records of weights, and unsendables."""
 
     unit: Unit
     needs: set[Any]
-    description: trees.Description = ()
-    effects: tuple[Key, ...] = ()
+    outline: Outline
     chunk: int = 0
 
 
@@ -43,16 +61,21 @@ class Route:
     """`ending` is what the code after the last call needs. It runs on the last chunk.
 
     `unread` is set if the rehearsal ended early, because the loss read a value: it names that.
+    `keeps_hooks` says that the loss added hooks to the model, and did not remove them.
     """
 
     calls: list[Call] = field(default_factory=list)
     ending: set[Any] = field(default_factory=set)
     unread: str | None = None
+    keeps_hooks: bool = False
     _last_use: dict[Result, int] = field(default_factory=dict)
 
-    def plan(self, layout: Layout) -> None:
+    def plan(self, layout: Layout, homes: Mapping[str, int]) -> None:
+        """`homes` names the stage that has a unit's latest buffers."""
         feeds_block = self._calls_that_feed_blocks()
         for index, call in enumerate(self.calls):
+            # Sent only if the call turns out not to pass it on this time.
+            self._last_use |= {Result(index, leaf): layout.last for leaf, _ in call.outline.passed}
             if call.unit.block is not None:
                 call.chunk = layout.chunk_of(call.unit.block)
                 continue
@@ -60,7 +83,8 @@ class Route:
             chunks = range(earliest, layout.last + 1)
             weights = [need for need in call.needs if isinstance(need, ParameterRecord)]
             able = [c for c in chunks if all(layout.stages[c] in w.stages for w in weights)]
-            call.chunk = (able or chunks)[0 if index in feeds_block else -1]
+            at_home = [c for c in able if layout.stages[c] == homes.get(call.unit.name)]
+            call.chunk = (at_home or able or chunks)[0 if index in feeds_block else -1]
         # A hidden path also drags in the weights behind it, but is the better thing to name.
         needs = sorted(self._needs(layout), key=lambda entry: not isinstance(entry[2], Unsendable))
         for user, chunk, need in needs:

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -21,7 +22,7 @@ class Tracker(TorchDispatchMode):
     def __init__(self, weights: Mapping[int, Any], buffers: Iterable[Tensor]) -> None:
         super().__init__()
         self._weights = weights
-        self._buffers = {_memory(buffer) for buffer in buffers}
+        self._buffers = {memory(buffer) for buffer in buffers}
         # Real tensors that absent values were written into; holding them keeps their address.
         self._spoiled: dict[int, tuple[Tensor, set[Any]]] = {}
         self._made: list[weakref.ref[Absent]] = []
@@ -35,15 +36,15 @@ class Tracker(TorchDispatchMode):
             return tensor.origins
         if id(tensor) in self._weights:
             return {self._weights[id(tensor)]}
-        if self._spoiled and _memory(tensor) in self._spoiled:
-            return self._spoiled[_memory(tensor)][1]
+        if self._spoiled and memory(tensor) in self._spoiled:
+            return self._spoiled[memory(tensor)][1]
         return None
 
     def origins_in(self, tree: Any) -> set[Any]:
         return set().union(*(self.origins(tensor) or () for tensor in trees.tensors(tree)))
 
     def spoil(self, tensor: Tensor, origins: Iterable[Any]) -> None:
-        self._spoiled.setdefault(_memory(tensor), (tensor, set()))[1].update(origins)
+        self._spoiled.setdefault(memory(tensor), (tensor, set()))[1].update(origins)
 
     def follow(self, tensor: Absent) -> Absent:
         self._made.append(weakref.ref(tensor))
@@ -67,15 +68,15 @@ class Tracker(TorchDispatchMode):
         sources = set().union(*found)
         targets = absent.written(func, args, kwargs)
         real = [target for target in targets if not isinstance(target, Absent)]
-        buffers = [target for target in real if _memory(target) in self._buffers]
+        buffers = [target for target in real if memory(target) in self._buffers]
+        if self.marker is None:
+            self.buffer_writes += [(buffer, sources) for buffer in buffers]
         if not found:
             self._undo += [(buffer, buffer.clone()) for buffer in buffers]
             return func(*args, **kwargs)
         result = absent.propagate(func, args, kwargs, self.origins)
         made = [t for t in absent.operands([result], {}) if isinstance(t, Absent)]
-        if self.marker is None:
-            self.buffer_writes += [(buffer, sources) for buffer in buffers]
-        elif made or targets:
+        if self.marker is not None and (made or targets):
             self.touched |= sources
             if buffers:
                 return result
@@ -90,5 +91,5 @@ class Tracker(TorchDispatchMode):
         return result
 
 
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+def memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)

@@ -74,10 +74,10 @@ class Transport:
         (header, description), on_host = trees.unpack(packed)
         remaining = iter(on_host)
 
-        def tensor(shape: Sequence[int], dtype: torch.dtype, is_cpu: bool) -> Tensor:
-            return (
-                next(remaining) if is_cpu else torch.empty(shape, dtype=dtype, device=self._device)
-            )
+        def tensor(form: trees.Form) -> Tensor:
+            if form.is_cpu:
+                return next(remaining)
+            return torch.empty(form.shape, dtype=form.dtype, device=self._device)
 
         return Message(header, trees.rebuild(description, tensor))
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -24,6 +25,7 @@ from tests.oracle import (
     labelled,
     language_loss,
     on_layout,
+    plain,
     token_batch,
 )
 
@@ -233,6 +235,73 @@ def test_a_16_bit_run_follows_the_exact_one_on_any_layout(pool, precision):
     run.weights = {name: weight.double() for name, weight in run.weights.items()}
     rounding = torch.finfo(getattr(torch, precision)).eps
     assert_same(run, on_layout(pool, Case(), config()), tolerance=2 * rounding)
+
+
+def meddling(settings):
+    """Between steps, differentiates the model itself and evaluates in inference mode."""
+    engine = engine_for(Case(), settings)
+    for batch in Case().batches:
+        language_loss(engine.model, batch).backward()
+        with torch.inference_mode():
+            engine.eval_step(batch)
+        engine.train_step(batch)
+    return engine.full_state_dict()
+
+
+def test_a_scripts_own_backward_pass_does_not_reach_the_next_step():
+    torch.testing.assert_close(meddling(config()), dict(plain(Case()).weights), rtol=0, atol=1e-12)
+
+
+def thawing(settings):
+    engine = engine_for(Case(), settings)
+    weights = [engine.full_state_dict()]
+    for trains in (False, True):
+        engine.model.blocks[1].requires_grad_(trains)
+        engine.train_step(token_batch(0))
+        weights.append(engine.full_state_dict())
+    return [each.get("blocks.1.up.weight") for each in weights]
+
+
+def test_a_layer_can_be_frozen_and_thawed_between_steps(pool):
+    start, frozen, thawed = pool.run(2, thawing, config(data=2, zero=3))[0]
+    assert torch.equal(start, frozen) and not torch.equal(frozen, thawed)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: model.requires_grad_(), "norm.weight was frozen when the engine was made"),
+        (lambda model: model.float(), "embed.weight was replaced after the engine was made"),
+    ],
+)
+def test_a_change_that_training_would_ignore_is_refused(change, message):
+    model = Case().build()
+    model.norm.requires_grad_(False)
+    engine = mt.Engine(model, language_loss, config())
+    change(model)
+    with pytest.raises(mt.UserError, match=message):
+        engine.train_step(token_batch(0))
+
+
+@dataclass
+class Features:
+    values: torch.Tensor
+
+
+def stem_features(settings, batch):
+    engine = engine_for(Case(Normalised, forward_only, count=None), settings)
+    engine.train_step({"x": batch})
+    (features,) = engine.predict(lambda model, x: Features(model.stem(x)), list(batch[:4]))
+    return features.values, engine.full_state_dict().get("stem.running_mean")
+
+
+def test_a_prediction_keeps_its_class_and_uses_the_trained_buffers(pool):
+    batch = torch.randn(16, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    first, second = pool.run(
+        2, stem_features, config(pipe=2, micro=4, layers_per_stage=[2, 2]), batch
+    )
+    torch.testing.assert_close(first, stem_features(config(micro=4), batch))
+    assert torch.equal(first[0], second[0])
 
 
 def step_on_own_batch():

@@ -52,7 +52,7 @@ def text_loss(model, batch):
     mask = (torch.arange(tokens.shape[1]) < 3 + tokens[:, :1] % 3).long()
     extra = {"decoder_input_ids": tokens.flip(1)} if model.config.is_encoder_decoder else {}
     output = model(input_ids=tokens, attention_mask=mask, output_hidden_states=True, **extra)
-    inner = (output.get("hidden_states") or output.encoder_hidden_states)[1]
+    inner = sum((output.get("hidden_states") or output.encoder_hidden_states)[1:])
     return entropy(output.logits + inner.mean(-1, keepdim=True) * output.logits.tanh(), batch)
 
 

@@ -156,7 +156,7 @@ class Biased(Block):
 
 
 class Scrambled(nn.Module):
-    """Declares its parts out of order, has weights of its own, and two lists with a norm between."""
+    """Declares its parts out of order, has weights of its own, and a norm between two lists."""
 
     def __init__(self):
         super().__init__()
