@@ -1,9 +1,16 @@
+# ruff: noqa: E402
+import os
 from pathlib import Path
+
+# Before torch looks: only the ranks of `gpu_pool` see this machine's GPUs.
+VISIBLE_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 import torch
 import torch._dynamo
 
+from tests.gpu_pool import GpuPool
 from tests.pool import Pool
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -19,9 +26,7 @@ def pool():
 
 @pytest.fixture(scope="session")
 def gpu_pool():
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    return Pool(gpus=True)
+    return GpuPool(VISIBLE_GPUS)
 
 
 @pytest.fixture(scope="session")

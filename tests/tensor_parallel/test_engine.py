@@ -37,7 +37,6 @@ def test_sequence_parallelism_equals_the_reference(pool, layout):
     check(pool, SPLIT, config(**layout, sequence_parallel=True))
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_on_gpus(gpu_pool, sequence_parallel):
     check(gpu_pool, SPLIT, config(tensor=2, sequence_parallel=sequence_parallel))
