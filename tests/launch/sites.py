@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -54,12 +55,14 @@ class Cluster:
     def __init__(self, folder):
         self.folder = folder
         self.do("up", "2")
+        self._install("python", sys.executable)
         for source in (Path(__file__).parent / "stand_ins").glob("*.py"):
-            program = folder / "bin" / source.stem
-            program.write_text(f"#!{sys.executable} -IS\n{source.read_text()}")
-            program.chmod(0o755)
-        (folder / "bin" / "python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
-        (folder / "bin" / "python").chmod(0o755)
+            self._install(source.stem, sys.executable, "-IS", str(source))
+
+    def _install(self, name, *command):
+        program = self.folder / "bin" / name
+        program.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+        program.chmod(0o755)
 
     def command(self, action, *words):
         return [str(ROOT / "runner" / "test-cluster"), action, str(self.folder), *words]

@@ -235,7 +235,7 @@ def test_each_host_has_a_container_of_its_own_that_is_removed(site, tmp_path):
         assert call["workdir"] == str(site.folder)
         assert call["mount"] == [mounts[0], [mounts[1]] * 2, [str(site.folder)] * 2]
     # With its client gone, --rm is not seen through, and the host's script must remove it.
-    clients = [p for p in site.processes() if p.name() == "docker"]
+    clients = [p for p in site.processes() if "docker.py run" in " ".join(p.cmdline())]
     clients[0].kill()
     assert job.finish().status == 1
     assert not list((site.cluster.folder / "home" / "containers").iterdir())
