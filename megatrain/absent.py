@@ -59,7 +59,7 @@ class Absent(Tensor):
         tensor.origins = origins
         return tensor
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Absent({list(self.shape)}, {self.dtype})"
 
     def _read(self, *args: Any, **kwargs: Any) -> Any:

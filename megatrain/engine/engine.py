@@ -51,7 +51,7 @@ class Engine:
         count: Callable[[Any], Any] | None = None,
         shard: Mapping[str, str] | None = None,
         weights: WeightSource | None = None,
-        optimizer: Callable[[list[Tensor]], torch.optim.Optimizer] | None = None,
+        optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None,
         schedule: Callable[[int], float] | None = None,
     ) -> None:
         if not isinstance(config, Config):

@@ -43,7 +43,7 @@ class StartingValues:
             self._report_missing(weights)
         _require_same_model(self.model, world)
         for tensor in (*self.model.parameters(), *self.model.buffers()):
-            if not tensor.is_meta and world.size > 1:
+            if not tensor.is_meta and tensor.layout == torch.strided and world.size > 1:
                 # After a script's `.cuda()`, all ranks' copies are on one GPU, which NCCL refuses.
                 tensor.data = tensor.data.cpu().contiguous()
                 world.broadcast(tensor.data.view(-1).view(torch.uint8))

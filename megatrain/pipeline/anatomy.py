@@ -26,13 +26,17 @@ _WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 
 @dataclass(eq=False)
 class Unit:
-    """`block` is the block that it is or lies in. A unit that is not `placed` runs as glue does."""
+    """`block` is the block that it is or lies in. A unit that is not `placed` runs as glue does.
+
+    `outermost` says that glue has called it in this step.
+    """
 
     name: str
     module: nn.Module
     block: int | None
     placed: bool
     forward: Callable[..., Any]
+    outermost: bool = False
 
     def __str__(self) -> str:
         return self.name
@@ -67,7 +71,7 @@ class Run:
         # stage that skips a unit's work still makes the same draws after it.
         address = (rng.address(), unit.name)
         rng.seed(self.device, *address)
-        self.inside = unit
+        self.inside, unit.outermost = unit, True
         try:
             result = self.call(unit, args, kwargs) if unit.placed else unit.forward(*args, **kwargs)
         finally:
@@ -130,13 +134,17 @@ class Anatomy:
         own = [vars(unit.module).get("forward") for unit in self.units]
         with ExitStack() as cleanup:
             for unit, diversion in zip(self.units, self._diversions, strict=True):
-                unit.forward = unit.module.forward
+                unit.forward, unit.outermost = unit.module.forward, False
                 if unit.module._forward_pre_hooks:
                     cleanup.enter_context(_weight_hooks_inside(unit))
                 vars(unit.module)["forward"] = diversion
             for config in self._caching:
                 object.__setattr__(config, "use_cache", False)
                 cleanup.callback(object.__setattr__, config, "use_cache", True)
+            # nn.TransformerEncoder reads its input to choose a fast path, never taken here.
+            mha = torch.backends.mha
+            cleanup.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
             try:
                 yield
             finally:

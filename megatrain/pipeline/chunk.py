@@ -233,6 +233,12 @@ class BackwardRun(Run):
         super().__init__(stage.device)
         self._residency = stage.residency
 
+    def divert(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Under a checkpoint inside a block, the block's parts were not diverted the first time.
+        if unit.outermost:
+            return super().divert(unit, args, kwargs)
+        return unit.forward(*args, **kwargs)
+
     def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if unit.block is None or not self._residency.gathers:
             return unit.forward(*args, **kwargs)

@@ -123,7 +123,8 @@ class Route:
                 f"{user} needs the result of {self.calls[need.call].unit}, which comes later in "
                 "the pipeline. A pass through the blocks cannot use the end of an earlier one, as "
                 "generation does. Set topology.pipe_parallel_size to 1 for such a loss; if the "
-                "model has several lists of blocks, name them in the order in which they run."
+                "model has several lists of blocks, name them in the order in which they run. "
+                "A module outside the blocks stays where the first training step used it."
             )
         if isinstance(need, ParameterRecord) and layout.stages[chunk] not in need.stages:
             raise UserError(

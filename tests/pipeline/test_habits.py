@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune, rnn
+from torch.utils.checkpoint import checkpoint
 
 import megatrain as mt
 from tests.oracle import (
@@ -259,6 +260,58 @@ def test_blocks_that_draw_from_pythons_generator_ignore_the_layout(pool):
     flipping = case(SometimesFlipping, with_mask)
     split = on_layout(pool, flipping, config(**FOLDED, **RECOMPUTE))
     assert_same(split, on_layout(pool, flipping, config()))
+
+
+class Saving(nn.Module):
+    def __init__(self, saves, dropout):
+        super().__init__()
+        self.inner, self.saves = Block(dropout), saves
+
+    def forward(self, hidden):
+        if self.saves:
+            return checkpoint(self.inner, hidden, use_reentrant=False)
+        return self.inner(hidden)
+
+
+@pytest.mark.parametrize("layout", [TWO, ZERO_3], ids=str)
+def test_a_checkpoint_inside_a_block_repeats_its_dropout(pool, layout):
+    saving, keeping = (
+        case(model=partial(Language, 2, 0.3, partial(Saving, saves))) for saves in (True, False)
+    )
+    assert_same(on_layout(pool, saving, config(**layout)), on_layout(pool, keeping, config()))
+
+
+class Graph(Block):
+    def __init__(self, dropout):
+        super().__init__()
+        self.register_buffer("edges", torch.eye(5).roll(1, 0).to_sparse(), persistent=False)
+
+    def forward(self, hidden):
+        return super().forward(torch.stack([torch.sparse.mm(self.edges, rows) for rows in hidden]))
+
+
+def test_a_model_may_have_sparse_buffers(pool):
+    check(pool, case(Graph), config(**TWO))
+
+
+class Encoder(Language):
+    def __init__(self):
+        super().__init__(blocks=0)
+        layer = nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, dropout=0.0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2)
+
+    def forward(self, tokens):
+        padding = torch.arange(5) > 2 + tokens[:, :1] % 3
+        return self.head(self.encoder(self.embed(tokens), src_key_padding_mask=padding))
+
+
+def first_loss(settings):
+    return engine_for(case(model=Encoder, blocks=None), settings).eval_step(token_batch(0)).loss
+
+
+def test_torchs_own_encoder_can_be_evaluated_with_padding(pool):
+    expected = language_loss(case(model=Encoder).build(), token_batch(0)).item()
+    assert pool.run(2, first_loss, config(**TWO)) == pytest.approx([expected] * 2, 1e-12)
 
 
 def watching(model, batch):
