@@ -5,13 +5,13 @@ Every stage runs the loss from its start, with stand-ins for the modules of othe
 - `anatomy` finds the blocks, and diverts the calls of a model's modules;
 - `rehearsal` runs the loss without values, `outlines` learns each module's shapes for it, and
   `route` works out from that what must be sent;
-- `chunk` runs it for real, as far as the stage's last module;
+- `chunk` runs it for real, as far as the stage's last module, and `backward` prepares the rest;
 - `executor` follows a schedule, and `transport` carries the messages.
 """
 
 from megatrain.pipeline.anatomy import Anatomy, log
-from megatrain.pipeline.chunk import Stage
 from megatrain.pipeline.executor import MicroBatch, Pipeline
 from megatrain.pipeline.layout import Layout
+from megatrain.pipeline.stage import Stage
 
 __all__ = ["Anatomy", "Layout", "MicroBatch", "Pipeline", "Stage", "log"]

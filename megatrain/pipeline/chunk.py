@@ -2,58 +2,26 @@
 
 import itertools
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from contextlib import ExitStack, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import checkpoint
 
-from megatrain import rng, trees
+from megatrain import trees
 from megatrain.absent import Absent, AbsentRead
 from megatrain.errors import UserError
-from megatrain.kernels import TunedPath
-from megatrain.pipeline.anatomy import Anatomy, Run, Unit
+from megatrain.pipeline.anatomy import Run, Unit
+from megatrain.pipeline.backward import gather_on_use, recomputed, report_backward
 from megatrain.pipeline.effects import (
-    BufferCopies,
     Effects,
     Switches,
     attributes_restored,
-    settings,
-    versions,
 )
-from megatrain.pipeline.layout import Layout
 from megatrain.pipeline.outlines import describe_result
 from megatrain.pipeline.route import Result, Route
-
-
-class Residency(Protocol):
-    """What data parallelism needs to hear: where a pass through a chunk's blocks has got to."""
-
-    gathers: bool
-
-    def forward(self, blocks: range, turn: int) -> AbstractContextManager[None]: ...
-
-    def backward(self, blocks: range, last: bool) -> AbstractContextManager[None]: ...
-
-    def reach(self, block: int) -> None: ...
-
-
-@dataclass(frozen=True)
-class Stage:
-    """What the chunks of one rank share. `whole` and `local` undo and unwrap a tensor split."""
-
-    anatomy: Anatomy
-    layout: Layout
-    device: torch.device
-    residency: Residency
-    tuned: TunedPath
-    recompute: str
-    recompute_interval: int
-    whole: Callable[[Any], Any]
-    local: Callable[[Tensor], Tensor]
+from megatrain.pipeline.stage import Stage
 
 
 class Activations(NamedTuple):
@@ -159,9 +127,8 @@ class ChunkRun(Run):
         left = effects.read(call.outline.effects) if effects else []
         self.sent.descriptions[index] = describe_result(call.unit, result, left)
         for leaf, tensor in enumerate(trees.tensors((result, left))):
-            if self._route.leaves(Result(index, leaf), self._chunk) and tensor is not passed.get(
-                leaf
-            ):
+            needed = self._route.leaves(Result(index, leaf), self._chunk)
+            if needed and tensor is not passed.get(leaf):
                 if effects and any(tensor is each for each in trees.tensors(left)):
                     # The code that uses such a list, and then empties it, runs on a later chunk.
                     self._cleanup.callback(effects.take_back_appended)
@@ -181,19 +148,19 @@ class ChunkRun(Run):
         if not (torch.is_grad_enabled() and self._keep):
             return unit.forward(*args, **kwargs)
         recompute = stage.recompute if block % stage.recompute_interval == 0 else "disabled"
-        gathering = _gather_on_use(stage.residency, block) if stage.residency.gathers else None
+        gathering = gather_on_use(stage.residency, block) if stage.residency.gathers else None
         with (
             gathering or nullcontext(),
             stage.tuned.recomputing_attention(recompute == "attention"),
         ):
             # A layer without weights keeps little, and is often one that works in place.
             if recompute == "every_layer" and next(unit.module.parameters(), None) is not None:
-                result = _recomputed(stage, unit, args, kwargs)
+                result = recomputed(stage, unit, args, kwargs)
             else:
                 result = unit.forward(*args, **kwargs)
         if not gathering and block not in self._watched:
             self._watched.add(block)
-            _report_backward(stage, block, result)
+            report_backward(stage, block, result)
         return result
 
     def _require_values(self, tree: Any, user: str) -> None:
@@ -226,82 +193,5 @@ class ChunkRun(Run):
         )
 
 
-class BackwardRun(Run):
-    """Serves a model's own checkpointing, which calls blocks again during backward."""
-
-    def __init__(self, stage: Stage) -> None:
-        super().__init__(stage.device)
-        self._residency = stage.residency
-
-    def divert(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # Under a checkpoint inside a block, the block's parts were not diverted the first time.
-        if unit.outermost:
-            return super().divert(unit, args, kwargs)
-        return unit.forward(*args, **kwargs)
-
-    def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if unit.block is None or not self._residency.gathers:
-            return unit.forward(*args, **kwargs)
-        self._residency.reach(unit.block)
-        with _gather_on_use(self._residency, unit.block):
-            return unit.forward(*args, **kwargs)
-
-
 def _discard(tensor: Any) -> Any:
     return None
-
-
-def _recomputed(stage: Stage, unit: Unit, args: Any, kwargs: Any) -> Any:
-    address, calls, block = rng.address(), itertools.count(), unit.block
-    assert block is not None
-    modules = list(unit.module.modules())
-    buffers, plain = BufferCopies(modules), list(map(settings, modules))
-    # The lists and dicts that the first run may change; the second gets them as they were.
-    frozen = [value.copy() if type(value) in (list, dict) else value for value in args]
-    named = {k: v.copy() if type(v) in (list, dict) else v for k, v in kwargs.items()}
-    inputs = [stage.local(tensor) for tensor in trees.tensors((args, kwargs))]
-    at_first = versions(inputs)
-
-    def forward() -> Any:
-        if next(calls) == 0:
-            return unit.forward(*args, **kwargs)
-        if versions(inputs) != at_first:
-            raise UserError(
-                f"An input of {unit} is changed in place, so it cannot be run again. Remove the "
-                "inplace=True or +=, or set topology.activation_checkpointing_type to "
-                "every_pipe_stage."
-            )
-        stage.residency.reach(block)
-        again = Run(stage.device)
-        again.inside = unit
-        with again.active(), attributes_restored(modules), buffers.in_use():
-            for module, values in zip(modules, plain, strict=True):
-                vars(module).update(values)
-            rng.move_to(stage.device, address)
-            return unit.forward(*frozen, **named)
-
-    return checkpoint(forward, use_reentrant=False, preserve_rng_state=False)
-
-
-def _report_backward(stage: Stage, block: int, result: Any) -> None:
-    """Autograd runs later nodes first: when it gets to a block, those after it are complete."""
-
-    def arrived(gradient: Tensor) -> None:
-        stage.tuned.after_gradients(lambda: stage.residency.reach(block))
-
-    for tensor in map(stage.local, trees.tensors(result)):
-        if tensor.grad_fn is not None:
-            tensor.register_hook(arrived)
-
-
-def _gather_on_use(residency: Residency, block: int) -> AbstractContextManager[Any]:
-    """Have a block's weights back before backward reads anything that the block has saved."""
-
-    def unpack(saved: tuple[Tensor, int]) -> Tensor:
-        tensor, version = saved
-        if tensor._version != version:  # With these hooks, torch leaves the check to us.
-            raise RuntimeError("A tensor needed for backward was changed by an in-place operation.")
-        residency.reach(block)
-        return tensor
-
-    return saved_tensors_hooks(lambda tensor: (tensor.detach(), tensor._version), unpack)

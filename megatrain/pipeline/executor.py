@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from megatrain import heartbeat, rng, schedule, trees
-from megatrain.pipeline.chunk import Activations, BackwardRun, ChunkRun, Stage
+from megatrain.pipeline.backward import BackwardRun
+from megatrain.pipeline.chunk import Activations, ChunkRun
 from megatrain.pipeline.effects import BufferCopies
 from megatrain.pipeline.rehearsal import Rehearser
 from megatrain.pipeline.route import Result, Route
+from megatrain.pipeline.stage import Stage
 from megatrain.pipeline.transport import Message, Transport
 from megatrain.schedule import Backward, Exchange, Forward, WeightGradient
 from megatrain.topology import ParameterRecord, Topology

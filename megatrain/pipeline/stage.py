@@ -1,0 +1,40 @@
+"""What the chunks of one rank share, and what they need from the other parts."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from megatrain.kernels import TunedPath
+from megatrain.pipeline.anatomy import Anatomy
+from megatrain.pipeline.layout import Layout
+
+
+class Residency(Protocol):
+    """What data parallelism needs to hear: where a pass through a chunk's blocks has got to."""
+
+    gathers: bool
+
+    def forward(self, blocks: range, turn: int) -> AbstractContextManager[None]: ...
+
+    def backward(self, blocks: range, last: bool) -> AbstractContextManager[None]: ...
+
+    def reach(self, block: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`whole` and `local` undo and unwrap a tensor split."""
+
+    anatomy: Anatomy
+    layout: Layout
+    device: torch.device
+    residency: Residency
+    tuned: TunedPath
+    recompute: str
+    recompute_interval: int
+    whole: Callable[[Any], Any]
+    local: Callable[[Tensor], Tensor]
