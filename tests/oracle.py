@@ -229,3 +229,12 @@ def draw_layout(random, blocks=4, most_ranks=8):
         owners = [random.randrange(pipe) for _ in range(blocks)]
         layout["layers_per_stage"] = [owners.count(stage) for stage in range(pipe)]
     return layout
+
+
+def drawn_config(draw, folder, overrides):
+    """A drawn layout with `overrides`, whose optimizer may be offloaded to `folder`."""
+    layout = draw_layout(draw)
+    if draw.random() < 0.25:
+        layout["overrides"] += ["optimizer.offload.device=disk", f"optimizer.offload.path={folder}"]
+    layout["overrides"] += overrides
+    return config(**layout, global_batch_size=24)

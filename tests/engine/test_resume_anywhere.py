@@ -11,6 +11,7 @@ from torch.utils.data import StackDataset
 import megatrain as mt
 from megatrain.checkpoint.search import find_checkpoint
 from tests import oracle
+from tests.oracle import drawn_config
 
 DRAWS = int(os.environ.get("MEGATRAIN_TEST_DRAWS", 12))
 STEPS = 4
@@ -30,18 +31,6 @@ OPTIMIZERS = {
     "muon": ["optimizer.method=muon"],
     "the script's": [],
 }
-
-
-def drawn_config(draw, folder, overrides):
-    layout = oracle.draw_layout(draw)
-    if draw.random() < 0.25:
-        overrides = [
-            *overrides,
-            "optimizer.offload.device=disk",
-            f"optimizer.offload.path={folder}",
-        ]
-    layout["overrides"] += overrides
-    return oracle.config(**layout, global_batch_size=24)
 
 
 def train(config, optimizer, dropout, load=None, save=None, save_at=None):
