@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 _LEVELS = 2**16
+_ZERO = torch.zeros((), device="cpu")
 
 
 def resolves(rate: float) -> bool:
@@ -32,7 +33,7 @@ class _Masked(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, mask: Tensor, scale: float) -> Tensor:
         ctx.save_for_backward(mask)
         ctx.scale = scale
-        return torch.addcmul(input.new_zeros(()), input, mask, value=scale)
+        return torch.addcmul(_ZERO, input, mask, value=scale)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

@@ -1,12 +1,14 @@
 """Linear and embedding layers whose weight gradients go straight into their bucket."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C import DisableTorchFunction
 
 from megatrain.kernels.precision import HALF, product_dtype, widens_products
 
@@ -54,7 +56,12 @@ class Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        input, weight = ctx.saved_tensors
+        input, weight = ctx.saved_tensors  # A recompute may start here, and needs the tuned path.
+        with DisableTorchFunction() if type(gradient) is Tensor else nullcontext():
+            return Linear._gradients(ctx, gradient, input, weight)
+
+    @staticmethod
+    def _gradients(ctx: Any, gradient: Tensor, input: Tensor, weight: Tensor) -> Any:
         (weight_sink, bias_sink), dtype = ctx.sinks, ctx.dtype
         if not ctx.state.uses_sinks:
             weight_sink = bias_sink = None
