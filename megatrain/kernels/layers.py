@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._C import DisableTorchFunction
 
-from megatrain.kernels.precision import HALF, product_dtype, widens_products
+from megatrain.kernels import products
+from megatrain.kernels.precision import product_dtype
 
 Sink = Callable[[], tuple[Tensor, bool]]
 """Gives the tensor in which a weight's gradient adds up, and whether it holds nothing yet."""
@@ -46,13 +47,13 @@ class Linear(torch.autograd.Function):
         sinks: Any,
         state: BackwardPass,
     ) -> Tensor:
-        ctx.save_for_backward(input, weight)
+        ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
         ctx.sinks, ctx.state = sinks, state
         ctx.dtype = dtype = product_dtype(weight.dtype, weight.is_cpu)
         if dtype == weight.dtype:
-            return F.linear(input, weight, bias)
+            return products.linear(input, weight, bias)
         bias = None if bias is None else bias.to(dtype)
-        return F.linear(input.to(dtype), weight.to(dtype), bias).to(weight.dtype)
+        return products.linear(input.to(dtype), weight.to(dtype), bias).to(weight.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
@@ -68,9 +69,11 @@ class Linear(torch.autograd.Function):
         wide = gradient.to(dtype)
         for_input = for_weight = for_bias = None
         if ctx.needs_input_grad[0]:
-            for_input = (wide @ weight.to(dtype)).to(input.dtype)
+            for_input = products.linear(wide, weight.to(dtype).t()).to(weight.dtype)
         if ctx.needs_input_grad[1] and weight_sink:
-            ctx.state.later(lambda: _add_product(weight_sink, wide.t(), input.to(dtype)))
+            ctx.state.later(
+                lambda: products.add_weight_gradient(*weight_sink(), wide, input.to(dtype))
+            )
         elif ctx.needs_input_grad[1]:
             for_weight = (wide.t() @ input.to(dtype)).to(weight.dtype)
         if ctx.needs_input_grad[2] and bias_sink:
@@ -79,18 +82,6 @@ class Linear(torch.autograd.Function):
         elif ctx.needs_input_grad[2]:
             for_bias = wide.sum(0).to(weight.dtype)
         return for_input, for_weight, for_bias, None, None
-
-
-def _add_product(sink: Sink, left: Tensor, right: Tensor) -> None:
-    total, empty = sink()
-    if left.dtype in HALF and widens_products(total.device):
-        # Not torch.addmm, whose operands the tuned path would cast to one dtype.
-        beta = 0 if empty else 1
-        torch.ops.aten.addmm.dtype_out(total, left, right, total.dtype, beta=beta, out=total)
-    elif left.dtype in HALF:
-        (total.copy_ if empty else total.add_)(left @ right)
-    else:
-        total.addmm_(left, right, beta=0 if empty else 1)
 
 
 class Embedding(torch.autograd.Function):

@@ -12,7 +12,7 @@ from torch.autograd.graph import _engine_run_backward
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from megatrain.kernels import dropout, precision
+from megatrain.kernels import dropout, precision, products
 from megatrain.kernels.layers import BackwardPass, Embedding, Linear, Sink
 
 _PLAIN = (Tensor, nn.Parameter)
@@ -98,7 +98,10 @@ class TunedPath(TorchFunctionMode):
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         sinks = self._sink(weight), self._sink(bias)
-        if not (sinks[0] and weight.dim() == 2 and _is_ordinary(input, weight)):
+        if not (weight.dim() == 2 and input.dim() and _is_ordinary(input)):
+            return None
+        count = input.shape[:-1].numel()
+        if not ((sinks[0] and _learns(weight)) or products.is_faster(count, weight, input, bias)):
             return None
         if bias is not None and (bias.dim() != 1 or bias.dtype != weight.dtype):
             return None
@@ -108,7 +111,7 @@ class TunedPath(TorchFunctionMode):
             input = input.to(weight.dtype)
         if input.dim() == 2:
             return Linear.apply(input, weight, bias, sinks, self._backward)
-        rows = input.reshape(input.shape[:-1].numel(), input.shape[-1])
+        rows = input.reshape(count, input.shape[-1])
         output = Linear.apply(rows, weight, bias, sinks, self._backward)
         return output.view(*input.shape[:-1], len(weight))
 
@@ -127,7 +130,7 @@ class TunedPath(TorchFunctionMode):
             not sink
             or max_norm is not None
             or scale_grad_by_freq
-            or not _is_ordinary(input, weight)
+            or not (_learns(weight) and _is_ordinary(input))
         ):
             return None
         return Embedding.apply(input, weight, padding_idx, sink, self._backward)
@@ -177,13 +180,15 @@ def _overrides(kind: type) -> bool:
     return kind.__torch_function__ is not torch._C._disabled_torch_function_impl  # type: ignore[attr-defined]
 
 
-def _is_ordinary(input: Tensor, weight: Tensor) -> bool:
+def _learns(weight: Tensor) -> bool:
+    return weight.requires_grad and torch.is_grad_enabled()
+
+
+def _is_ordinary(input: Tensor) -> bool:
     return (
         type(input) in _PLAIN
         and input.layout == torch.strided
         and not input.is_nested
-        and weight.requires_grad
-        and torch.is_grad_enabled()
         and not torch.is_autocast_enabled(input.device.type)
         and not torch._C._are_functorch_transforms_active()
         and not torch.compiler.is_compiling()

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megatrain.kernels import TunedPath, dropout
+from megatrain.kernels import TunedPath, dropout, products
 
 
 def tuned(dtype=torch.float64):
@@ -74,3 +74,30 @@ def test_16_bit_operands_mix_with_float32_buffers(half):
     assert (product.dtype, normal.dtype, loss.dtype) == (half, half, torch.float32)
     torch.testing.assert_close(product.float(), rows.float() @ table, atol=0.03, rtol=0.01)
     torch.testing.assert_close(mean, 0.1 * rows.float().mean(0))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("mode", ["sink", "no sink", "frozen", "twice"])
+def test_onednn_gives_torchs_products(mode, monkeypatch):
+    calls, real = [], products._onednn
+    monkeypatch.setattr(products, "has_faster_library", lambda: True)
+    monkeypatch.setattr(products, "_onednn", lambda *args: calls.append(1) or real(*args))
+    torch.manual_seed(0)
+    layer, rows = torch.nn.Linear(160, 240), torch.randn(3, 160, 11).mT.requires_grad_()
+    layer.requires_grad_(mode != "frozen")
+    total = torch.ones_like(layer.weight)
+    sinks = {id(layer.weight): lambda: (total, False)} if mode == "sink" else {}
+
+    def loss():
+        value = layer(rows).square().mean()
+        if mode == "twice":
+            return torch.autograd.grad(value, rows, create_graph=True)[0].square().sum() * 1e4
+        return value * 100
+
+    leaves = [each for each in (rows, layer.weight, layer.bias) if each.requires_grad]
+    expected = torch.autograd.grad(loss(), leaves)
+    with TunedPath(sinks, torch.float32, may_defer=False) as path:
+        path.backward([loss()], [torch.ones(())], defer=False)
+    found = [total - 1 if sinks and each is layer.weight else each.grad for each in leaves]
+    torch.testing.assert_close(found, list(expected))
+    assert len(calls) == (3 if sinks else 2)
