@@ -1,4 +1,5 @@
 import itertools
+import os
 import random
 import subprocess
 import sys
@@ -56,6 +57,17 @@ def test_all_work_is_done_once_in_rising_order_with_no_deadlock(name, blocking):
             # Weight gradients add up in one order on every schedule, deferred or not.
             sums = [s for s in steps if s in weights or (s in backwards and not s.defer)]
             assert [step.micro_batch for step in sums] == everything
+
+
+@pytest.mark.skipif("ALL_SIZES" not in os.environ, reason="takes minutes; set ALL_SIZES=1")
+@pytest.mark.parametrize("p", range(1, 17))
+def test_every_size_up_to_16_stages_and_64_micro_batches_finishes(p):
+    cases = [(name, 2) for name in SCHEDULES] + [("interleaved", 3)]
+    for m, (name, laps), blocking in itertools.product(range(1, 65), cases, (True, False)):
+        result = run(name, p, m, laps, blocking=blocking)
+        assert (1 - result.bubble) * result.time == pytest.approx(3 * m)
+        if name in ("gpipe", "1f1b"):
+            assert result.bubble == pytest.approx((p - 1) / (m + p - 1))
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
