@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ class BackwardPass:
 
     running: bool = False
     deferred: list[Callable[[], None]] | None = None
+    waiting: set[Sink] = field(default_factory=set)
 
     @property
     def uses_sinks(self) -> bool:
@@ -33,6 +34,18 @@ class BackwardPass:
             work()
         else:
             self.deferred.append(work)
+
+    def add_later(self, sink: Sink, gradient: Tensor, rows: Tensor) -> None:
+        """Only a weight's first use waits. A head that runs in slices would keep all its logits."""
+
+        def work() -> None:
+            products.add_weight_gradient(*sink(), gradient, rows.to(gradient.dtype))
+
+        if sink in self.waiting:
+            work()
+        else:
+            self.waiting.add(sink)
+            self.later(work)
 
 
 class Linear(torch.autograd.Function):
@@ -71,9 +84,7 @@ class Linear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             for_input = products.linear(wide, weight.to(dtype).t()).to(weight.dtype)
         if ctx.needs_input_grad[1] and weight_sink:
-            ctx.state.later(
-                lambda: products.add_weight_gradient(*weight_sink(), wide, input.to(dtype))
-            )
+            ctx.state.add_later(weight_sink, wide, input)
         elif ctx.needs_input_grad[1]:
             for_weight = (wide.t() @ input.to(dtype)).to(weight.dtype)
         if ctx.needs_input_grad[2] and bias_sink:

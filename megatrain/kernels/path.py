@@ -71,6 +71,7 @@ class TunedPath(TorchFunctionMode):
                     )  # fmt: skip
         finally:
             self._backward.running, self._backward.deferred = False, None
+            self._backward.waiting.clear()
         return deferred
 
     def after_gradients(self, work: Callable[[], None]) -> None:

@@ -2,6 +2,7 @@
 
 MKL, torch's default, keeps to AVX2 on AMD's processors. Where they have AVX-512, oneDNN is twice as
 fast. The choice follows from the processor and not from a timing, so that a run repeats.
+MEGATRAIN_ONEDNN=0 or 1 overrules it.
 """
 
 import functools
@@ -19,8 +20,10 @@ _PLAIN = (Tensor, nn.Parameter)
 
 @functools.cache
 def has_faster_library() -> bool:
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
-    if "AMD" not in name or torch.backends.cpu.get_cpu_capability() != "AVX512":
+    describe = getattr(torch.cpu, "get_capabilities", None)
+    name = describe().get("cpu_name", "") if describe else ""
+    suits = "AMD" in name and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if not {"0": False, "1": True}.get(os.environ.get("MEGATRAIN_ONEDNN", ""), suits):
         return False
     # Both keep a kernel for each shape, and packed batches bring new shapes without end.
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
