@@ -1,11 +1,14 @@
 """Text as users save it: UTF-8, UTF-16 or UTF-32, with or without a BOM, any line ending."""
 
 import codecs
+import importlib
 import io
 import os
-from collections.abc import Iterator
+import re
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import Any, TextIO
 
 from megatrain.errors import UserError
 
@@ -17,6 +20,18 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _SNIFFED_BYTES = 4096
+_BLOCK_CHARACTERS = 2**16
+_UNPACKERS = {
+    rb"\x1f\x8b": "gzip",
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": "bz2",
+    rb"\xfd7zXZ\x00": "lzma",
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": (
+        "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+    ),
+}
+
+Report = Callable[[int], object]
+"""Is told how many more bytes of a file have been read."""
 
 
 def read_text(
@@ -39,10 +54,30 @@ def read_lines(path: str | os.PathLike[str], *, what: str = "file") -> Iterator[
         yield from _checked((line.removesuffix("\n") for line in file), path, what, ending="")
 
 
-def _checked(
-    lines: Iterator[str] | list[str], path: str | os.PathLike[str], what: str, ending: str
+def read_blocks(
+    path: str | os.PathLike[str], *, what: str = "file", report: Report | None = None
 ) -> Iterator[str]:
-    for number, line in enumerate(lines, start=1):
+    """The text in parts of a bounded size, however long its lines. It may be compressed."""
+    number, last, done = 1, "\n", 0
+    with _opened(path, what, unpack=True) as file:
+        while block := file.read(_BLOCK_CHARACTERS):
+            if "\0" in block or not _decoded_cleanly(block):
+                list(_checked(block.split("\n"), path, what, "", first=number))
+            if report:
+                before, done = done, os.lseek(file.fileno(), 0, os.SEEK_CUR)
+                report(done - before)
+            yield (last + block).replace("\n\ufeff", "\n")[1:]
+            number, last = number + block.count("\n"), block[-1]
+
+
+def _checked(
+    lines: Iterator[str] | list[str],
+    path: str | os.PathLike[str],
+    what: str,
+    ending: str,
+    first: int = 1,
+) -> Iterator[str]:
+    for number, line in enumerate(lines, start=first):
         if "\0" in line or not _decoded_cleanly(line):
             raise UserError(
                 f"{what} {path}, line {number}: this is not UTF-8 or UTF-16 text. "
@@ -61,9 +96,9 @@ def _decoded_cleanly(line: str) -> bool:
 
 
 @contextmanager
-def _opened(path: str | os.PathLike[str], what: str) -> Iterator[TextIO]:
+def _opened(path: str | os.PathLike[str], what: str, unpack: bool = False) -> Iterator[TextIO]:
     try:
-        with open(path, "rb") as raw:
+        with open(path, "rb") as stored, _unpacked(stored, f"{what} {path}", unpack) as raw:
             encoding = _encoding(raw.peek(_SNIFFED_BYTES)[:_SNIFFED_BYTES])
             yield io.TextIOWrapper(raw, encoding, errors="surrogateescape")
     except FileNotFoundError:
@@ -77,6 +112,26 @@ def _opened(path: str | os.PathLike[str], what: str) -> Iterator[TextIO]:
         raise UserError(
             f"{what} {path} is cut short, or is not text. Save it again as UTF-8."
         ) from None
+
+
+@contextmanager
+def _unpacked(stored: Any, name: str, wanted: bool) -> Iterator[Any]:
+    """The kind of compression is told by the first bytes, and not by the file's name."""
+    modules = (module for mark, module in _UNPACKERS.items() if re.match(mark, stored.peek(16)))
+    if not wanted or (module := next(modules, None)) is None:
+        yield stored
+        return
+    try:
+        unpacker = importlib.import_module(module)
+    except ImportError:
+        raise UserError(f"{name} is compressed. Unpack it, or run: pip install {module}") from None
+    try:
+        with unpacker.open(stored) as raw:
+            yield raw
+    except (UserError, UnicodeError):
+        raise
+    except Exception as error:  # each library has its own class
+        raise UserError(f"{name} is cut short or damaged ({error}). Get it again.") from None
 
 
 def _encoding(head: bytes) -> str:

@@ -14,13 +14,15 @@ from megatrain.checkpoint.boxes import Box, cut
 from megatrain.checkpoint.durable import sync, write_atomically
 from megatrain.checkpoint.errors import CheckpointError
 from megatrain.checkpoint.export_names import NAMES_FILE, Part, exported_parts
-from megatrain.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE
+from megatrain.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE, is_plain_name
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.search import find_checkpoint
 from megatrain.checkpoint.tensorfile import TensorType, header_bytes, raw_bytes
 from megatrain.topology import Piece
 
 FILE_BYTES = 5 * 10**9
+WEIGHTS_NAME_FILE = "export_file.txt"
+"""Among the files beside the weights, it asks for one weights file with the name that it holds."""
 _WEIGHT_FILES = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.safetensors(\.index\.json)?")
 
 
@@ -42,6 +44,9 @@ class Export:
         files: Mapping[str, bytes],
     ) -> None:
         self._files = dict(files)
+        self._name = self._files.pop(WEIGHTS_NAME_FILE, b"").decode(errors="replace")
+        if self._name and not is_plain_name(self._name):
+            raise CheckpointError(f"{WEIGHTS_NAME_FILE} holds {self._name!r}, not a file's name.")
         parts = exported_parts(types, self._files.pop(NAMES_FILE, b"{}"))
         self._types = {name: part.kind for name, part in parts.items()}
         self._boxes = _whole_boxes(types, parts, fill)
@@ -52,12 +57,15 @@ class Export:
         one_file = out.suffix == ".safetensors"
         folder = out.parent if one_file else out
         in_order = dict(_in_file_order(self._types))
-        plan = {out.name: in_order} if one_file else _plan_files(in_order)
+        name = out.name if one_file else self._name
+        plan = {name: in_order} if name else _plan_files(in_order)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             _write_files(folder, plan, self._boxes)
             if not one_file:
                 _finish_folder(folder, plan, self._files)
+            if not name:  # A loader might prefer an earlier export that was cut into other files.
+                _delete_weights(folder, keep=[*plan, *[INDEX_FILE] * (len(plan) > 1)])
             sync(folder)
         except OSError as error:
             raise CheckpointError(
@@ -76,9 +84,9 @@ def _whole_boxes(
 ) -> Iterator[Tensor]:
     for name, kind in _in_file_order({name: part.kind for name, part in parts.items()}):
         part = parts[name]
-        for box in cut(Box(part.offset, kind.shape), kind.dtype.itemsize):
+        for box in cut(Box((0,) * len(kind.shape), kind.shape), kind.dtype.itemsize):
             values = torch.zeros(box.size, dtype=kind.dtype, device="cpu")
-            fill(Piece(part.source, types[part.source].shape, box.offset, values))
+            fill(part.piece(types[part.source].shape, box, values))
             yield values
 
 
@@ -130,7 +138,6 @@ def _finish_folder(
         beside[INDEX_FILE] = _index(plan)
     for name, data in beside.items():
         write_atomically(folder / name, data)
-    _delete_stale_weights(folder, keep=[*plan, *beside])
 
 
 def _index(plan: Mapping[str, Mapping[str, TensorType]]) -> bytes:
@@ -140,8 +147,7 @@ def _index(plan: Mapping[str, Mapping[str, TensorType]]) -> bytes:
     return json.dumps(index, indent=2).encode()
 
 
-def _delete_stale_weights(folder: Path, keep: Iterable[str]) -> None:
-    """A loader might prefer the weights of an earlier export that was cut into other files."""
+def _delete_weights(folder: Path, keep: Iterable[str]) -> None:
     for name in set(os.listdir(folder)) - set(keep):
         if _WEIGHT_FILES.fullmatch(name):
             (folder / name).unlink()

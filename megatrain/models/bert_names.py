@@ -33,3 +33,9 @@ def hugging_face_names(name: str) -> list[str]:
         case ["bert", "layers", number, part]:
             return [f"bert.encoder.layer.{number}.{theirs}.{kind}" for theirs in _LAYER[part]]
     return [f"{_HEADS[module]}.{kind}"]
+
+
+def modern_name(name: str) -> str:
+    """Older files, and those of a model with no head, spell some names differently."""
+    name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+    return f"bert.{name}" if name.startswith(("embeddings.", "encoder.")) else name

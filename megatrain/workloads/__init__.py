@@ -4,17 +4,19 @@ from importlib import import_module
 
 from megatrain.config import Config
 from megatrain.errors import UserError
-from megatrain.trainer import log_to_console
 
 # Each module has a `run(config)`; its config sections are in `megatrain.config.workloads`.
 _MODULES = {
     "bert-mlm": "bert_mlm",
     "bert-squad": "bert_squad",
+    "gpt": "gpt",
 }
 
 
 def run(config: Config) -> None:
     """Run the config's workload on this rank."""
+    from megatrain.trainer import log_to_console  # Not above: `prepare` needs no torch.
+
     if config.workload is None:
         raise UserError(f"The config names no workload. Set it to one of {', '.join(_MODULES)}.")
     log_to_console(config.logger, config.topology.global_rank or 0)

@@ -1,7 +1,6 @@
 """`bert-mlm`: BERT learns to fill in masked tokens of a text."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -11,14 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatrain.config import Config
-from megatrain.config.workloads.text import TextSource
 from megatrain.models.bert import BertForMaskedWords, BertShape, Tokens
 from megatrain.trainer import Trainer
 from megatrain.workloads import bert
-from megatrain.workloads.text.corpus import Corpus
+from megatrain.workloads.text.sources import Sources
+from megatrain.workloads.text.token_files import TokenFile
 from megatrain.workloads.text.tokenizers import Tokenizer
-from megatrain.workloads.text.training import trained_tokenizer
+from megatrain.workloads.text.training import NORMALIZING
 from megatrain.workloads.text.windows import Blend, Windows
+from megatrain.workloads.transformer import build_engine, chosen_tokenizer
 
 _TOKENIZER_SIZE = 30522
 _SHOWN_WORDS, _SHOWN_GUESSES, _SHOWN_CONTEXT = 6, 3, 7
@@ -57,7 +57,7 @@ class MaskedText:
 
     def __getitem__(self, index: int) -> Sample:
         ids = self.plain(index)
-        words = (ids != self.tokenizer.sep).nonzero()[1:, 0]
+        words = ((ids != self.tokenizer.sep) & (ids != self.tokenizer.end)).nonzero()[1:, 0]
         count = max(1, round(self.probability * len(words)))
         masked = words[torch.randperm(len(words))[:count]]
         labels, draw = ids[masked], torch.rand(len(masked))
@@ -126,30 +126,30 @@ def _best_guesses(model: BertForMaskedWords, batch: Batch) -> Tensor:
     return model(batch.tokens, batch.masked).topk(_SHOWN_GUESSES).indices
 
 
-def _corpora(config: Config, sources: Sequence[TextSource] | None) -> list[Corpus]:
-    return [Corpus.at(source.path, config.data.text_key) for source in sources or ()]
-
-
 def datasets(config: Config) -> tuple[MaskedText, MaskedText | None]:
     """The training and validation text."""
-    data = config.data
-    train = _corpora(config, data.train) or [Corpus.default()]
-    validation = _corpora(config, data.validation)
+    data, sources = config.data, Sources(config.data)
     size = config.architecture.vocab_size or _TOKENIZER_SIZE
-    tokenizer = bert.chosen_tokenizer(config) or trained_tokenizer(train, size)
+    tokenizer = sources.tokenizer(chosen_tokenizer(config), size, NORMALIZING)
+    if tokenizer is None:
+        raise sources.missing_tokenizer()
 
-    def masked(corpora: list[Corpus], sources: Sequence[TextSource] | None) -> MaskedText:
-        parts = [Windows(corpus, tokenizer, data.sequence_length - 2) for corpus in corpora]
-        weights = [source.weight for source in sources or () if source.weight]
-        return MaskedText(Blend(parts, weights), tokenizer, data.mask_probability)
+    def cut(file: TokenFile, part: range) -> Windows:
+        closed = bool(part) and file.tokens[part[-1]] == tokenizer.end  # A sample brings its own.
+        part = part[:-1] if closed else part
+        return Windows(file, part, data.sequence_length - 2, tokenizer.size_with_marks)
 
-    return masked(train, data.train), masked(validation, data.validation) if validation else None
+    train, validation = sources.samples(tokenizer, cut)
+    masked = partial(MaskedText, tokenizer=tokenizer, probability=data.mask_probability)
+    return masked(train), masked(validation) if validation else None
 
 
 def run(config: Config) -> None:
     train, validation = datasets(config)
     shape = bert.shape_of(config, train.tokenizer)
-    engine = bert.build_engine(config, BertForMaskedWords, shape, train.tokenizer, loss, count)
+    engine = build_engine(
+        config, bert.model_of(BertForMaskedWords, shape), train.tokenizer, loss, count
+    )
     Trainer(
         engine,
         train,

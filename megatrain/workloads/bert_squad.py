@@ -21,6 +21,7 @@ from megatrain.workloads.squad import answers
 from megatrain.workloads.squad.features import UNLABELLED, Features, Sample
 from megatrain.workloads.squad.questions import read_questions
 from megatrain.workloads.text import tokenizers
+from megatrain.workloads.transformer import build_engine, chosen_tokenizer
 
 _DEFAULT_TOKENIZER = "google-bert/bert-base-uncased"
 _WINDOWS_IN_SQUAD = 88_524
@@ -130,7 +131,7 @@ def run(config: Config) -> None:
         train = Synthetic(shape.vocab_size, data.sequence_length)
     else:
         _require_files(config)
-        tokenizer = bert.chosen_tokenizer(config)
+        tokenizer = chosen_tokenizer(config)
         tokenizer = tokenizer or tokenizers.load(_DEFAULT_TOKENIZER, "data.tokenizer")
         shape = bert.shape_of(config, tokenizer)
         cut = tokenizer, data.sequence_length, data.window_overlap
@@ -142,7 +143,7 @@ def run(config: Config) -> None:
         if config.architecture.pretrained is None and not saved_files(config):
             log.warning("With no architecture.pretrained, BERT begins with random weights.")
     Trainer(
-        bert.build_engine(config, BertForSpans, shape, tokenizer, loss),
+        build_engine(config, bert.model_of(BertForSpans, shape), tokenizer, loss),
         train,
         collate_fn=collate,
         metrics=scoring,

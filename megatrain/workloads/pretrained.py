@@ -1,8 +1,7 @@
-"""Reads a Hugging Face BERT, and describes ours so that an export is one."""
+"""Reads the settings and weights of a Hugging Face model."""
 
-import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,34 +9,29 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from megatrain.checkpoint.export_names import Target
 from megatrain.errors import UserError
-from megatrain.models.bert import BertShape
-from megatrain.models.bert_names import hugging_face_names
 from megatrain.textfiles import read_text
 from megatrain.workloads.hub import find_file
 
 KEY = "architecture.pretrained"
-_FIXED = {
-    "model_type": "bert",
-    "hidden_act": "gelu",
-    "position_embedding_type": "absolute",
-    "is_decoder": False,
-    "tie_word_embeddings": True,
-}
 
 
 def settings_of(model: str) -> dict[str, Any]:
     path = find_file(model, "config.json", KEY)
     if path is None:
         raise UserError(f"{KEY}: {model} has no config.json. Name a Hugging Face model.")
-    settings = _read_json(path)
-    for key, ours in _FIXED.items():
+    return _read_json(path)
+
+
+def require(model: str, settings: Mapping[str, Any], fixed: Mapping[str, Any], kind: str) -> None:
+    """Refuse a model whose settings differ from those that ours has `fixed`."""
+    for key, ours in fixed.items():
         if settings.get(key, ours) != ours:
             raise UserError(
                 f"{KEY}: {model} has {key} {settings[key]!r}, but this workload's model has "
-                f"{ours!r}. Name a plain BERT, or train this model from a script."
+                f"{ours!r}. Name a plain {kind}, or train this model from a script."
             )
-    return settings
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -48,16 +42,21 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 class Weights:
-    """The model's tensors under our names. Nothing is read until it is asked for."""
+    """The model's tensors under our names. Nothing is read until it is asked for.
 
-    def __init__(self, model: str) -> None:
-        self._model = model
+    `names` gives the parts of each of our parameters, and `modern` today's spelling of a name.
+    """
+
+    def __init__(
+        self, model: str, names: Mapping[str, list[Target]], modern: Callable[[str], str]
+    ) -> None:
+        self._model, self._names = model, names
         self._places: dict[str, tuple[Path, str, list[int]]] = {}
         for path in _weight_files(model):
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (not a mapping)
-                        self._places[_modern(name)] = path, name, file.get_slice(name).get_shape()
+                        self._places[modern(name)] = path, name, file.get_slice(name).get_shape()
             except (SafetensorError, OSError) as error:
                 raise UserError(f"{KEY}: {path} is damaged ({error}). Get it again.") from None
 
@@ -65,11 +64,12 @@ class Weights:
         """Refuse weights that do not fit `shapes`; return the head's parameters that they lack."""
         fresh = [name for name in shapes if not self._parts(name)]
         for name, shape in shapes.items():
-            theirs = hugging_face_names(name)[0]
             if parts := self._parts(name):
-                found = (sum(part[2][0] for part in parts), *parts[0][2][1:])
+                sizes = [self._places[p.name][2][:: -1 if p.transposed else 1] for p in parts]
+                found = (sum(size[0] for size in sizes), *sizes[0][1:])
                 problem = f"gives {name} the shape {found}, not {shape}" if found != shape else ""
             else:
+                theirs = self._names[name][0].name
                 problem = "" if name.startswith("head.") else f"has no tensor {theirs}"
             if problem:
                 raise UserError(
@@ -80,21 +80,17 @@ class Weights:
 
     def __call__(self, name: str) -> Tensor | None:
         tensors = []
-        for path, theirs, _ in self._parts(name):
+        for part in self._parts(name):
+            path, theirs, _ = self._places[part.name]
             # Opened each time, so that the pages read do not stay in this process's memory.
             with safe_open(path, "pt") as file:
-                tensors.append(file.get_tensor(theirs))
+                tensor = file.get_tensor(theirs)
+                tensors.append(tensor.t() if part.transposed else tensor)
         return torch.cat(tensors) if tensors else None
 
-    def _parts(self, name: str) -> list[tuple[Path, str, list[int]]]:
-        names = hugging_face_names(name)
-        return [self._places[n] for n in names] if set(names) <= self._places.keys() else []
-
-
-def _modern(name: str) -> str:
-    """Older files, and those of a model with no head, spell some names differently."""
-    name = name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-    return f"bert.{name}" if name.startswith(("embeddings.", "encoder.")) else name
+    def _parts(self, name: str) -> list[Target]:
+        parts = self._names[name]
+        return parts if all(part.name in self._places for part in parts) else []
 
 
 def _weight_files(model: str) -> list[Path]:
@@ -109,12 +105,3 @@ def _weight_files(model: str) -> list[Path]:
             "are never read: load them in transformers and call save_pretrained."
         )
     return paths
-
-
-def export_files(shape: BertShape, class_name: str, names: Iterable[str]) -> dict[str, bytes]:
-    """What makes an export a folder that transformers loads as `class_name`."""
-    documents = {
-        "config.json": {"architectures": [class_name], **_FIXED, **dataclasses.asdict(shape)},
-        "export_names.json": {name: hugging_face_names(name) for name in names},
-    }
-    return {file: json.dumps(value, indent=2).encode() for file, value in documents.items()}

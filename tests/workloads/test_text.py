@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import json
+import lzma
 import os
 import time
 from collections import Counter
@@ -9,10 +11,12 @@ import sentencepiece
 
 from megatrain.errors import UserError
 from megatrain.workloads.cache import cached
-from megatrain.workloads.text import tokenizers
+from megatrain.workloads.text import encoding, tokenizers
 from megatrain.workloads.text.corpus import Corpus
-from megatrain.workloads.text.training import trained_tokenizer
+from megatrain.workloads.text.encoding import tokens_of
+from megatrain.workloads.text.training import LOSSLESS, trained_tokenizer
 from megatrain.workloads.text.windows import Blend, Windows
+from tests.workloads.tiny import byte_pairs
 
 LINES = ["The café is open.", "A dog ran in the park.", "Who is at home?"]
 TEXT = "\n".join(LINES)
@@ -27,8 +31,12 @@ def corpus(tmp_path, data, name="my téxt.txt"):
 @pytest.mark.parametrize(
     ("name", "data"),
     [
-        ("a.txt", ("\r\n\r\n".join(LINES) + " \r\n").encode("utf-8-sig")),
-        ("a.TXT", TEXT.replace(" ", "\t\xa0").encode("utf-16")),
+        ("a.txt", ("\r\n\r\n".join(LINES) + "\r\n \r\n").encode("utf-8-sig")),
+        ("a.TXT", TEXT.encode("utf-16")),
+        ("a.txt", b"".join(f"{line}\n".encode("utf-8-sig") for line in LINES)),
+        ("a.gz", gzip.compress(TEXT.encode("utf-16"))),
+        ("a.txt", bz2.compress(TEXT.encode())),
+        ("a.jsonl.xz", lzma.compress("\n".join(map(json.dumps, RECORDS)).encode())),
         ("a.jsonl", "\n\n".join(map(json.dumps, RECORDS)).encode("utf-8-sig")),
         ("a.json", json.dumps(RECORDS, indent=2)),
     ],
@@ -51,10 +59,13 @@ def test_a_folder_is_read_in_order_without_its_other_files(tmp_path, caplog):
     [
         ("a.txt", " \n\n", "holds no text"),
         ("a.txt", TEXT.encode("latin-1"), "a.txt, line 1.*UTF-8"),
-        ("a.txt.gz", gzip.compress(b"text"), "Unpack"),
+        ("a.tar.gz", gzip.compress(b"text"), "Unpack"),
+        ("a.gz", gzip.compress(TEXT.encode(), mtime=0)[:-12], "cut short or damaged"),
+        ("a.txt", b"a\n" * 50000 + b"\xff", "line 50001"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": ', "line 3: not valid JSON"),
         ("a.jsonl", '{"body": "a"}', "line 1.*fields are body.*data.text_key"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_corpora_are_named(tmp_path, name, data, message):
     with pytest.raises(UserError, match=message):
@@ -85,16 +96,43 @@ def test_a_corpus_on_one_long_line_is_learnt_and_cut_without_loss(tmp_path):
     text = " ".join(LINES * 200)
     source = corpus(tmp_path, text)
     tokenizer = trained_tokenizer([source], 5000)
-    windows = Windows(source, tokenizer, 7)
+    file = tokens_of(source, tokenizer)
+    windows = Windows(file, range(len(file.tokens)), 7, tokenizer.size)
     assert {len(windows[n]) for n in range(len(windows) - 1)} == {7}
     assert tokenizer.decode([int(t) for n in range(len(windows)) for t in windows[n]]) == text
 
 
-def test_documents_are_parted_by_a_separator(tmp_path):
+def test_each_document_is_closed(tmp_path):
     source = corpus(tmp_path, '{"text": "a b"}\n{"text": ""}\n{"text": "b"}', "a.jsonl")
     tokenizer = trained_tokenizer([source], 100)
     first, second = tokenizer.encode(["a b", "b"])
-    assert Windows(source, tokenizer, 99)[0].tolist() == [*first, tokenizer.sep, *second]
+    assert tokens_of(source, tokenizer).tokens.tolist() == [*first, 3, *second, 3]
+
+
+def test_zstandard_files_are_read(tmp_path):
+    zstd = pytest.importorskip("backports.zstd")
+    assert list(corpus(tmp_path, zstd.compress(TEXT.encode()), "a.zst").lines()) == LINES
+
+
+def test_the_lossless_tokenizer_gives_any_text_back(tmp_path):
+    tokenizer = trained_tokenizer([corpus(tmp_path, TEXT)], 400, LOSSLESS)
+    text = "  The\tcafé\n\n  ｗide 日本語 🙂 [SEP] "
+    assert tokenizer.decode(tokenizer.encode([text])[0]) == text
+
+
+@pytest.mark.parametrize("kind", ["lossless", "prefixed", "bytes"])
+def test_cutting_a_document_into_passages_changes_no_token(tmp_path, monkeypatch, kind):
+    text = "\n\n  ".join(LINES * 20)
+    source = corpus(tmp_path, text)
+    if kind == "bytes":
+        tokenizer = tokenizers.load(str(byte_pairs(tmp_path / "bpe")), "")
+    else:
+        settings = LOSSLESS | {"add_dummy_prefix": kind == "prefixed"}
+        tokenizer = trained_tokenizer([source], 400, settings)
+    monkeypatch.setattr(encoding, "_PASSAGE", 40)
+    monkeypatch.setattr(encoding, "_BATCH", 200)
+    whole = [*tokenizer.encode([text])[0], tokenizer.end]
+    assert tokens_of(source, tokenizer).tokens.tolist() == whole
 
 
 def test_a_foreign_sentencepiece_model_gains_the_special_tokens(tmp_path):
@@ -104,7 +142,7 @@ def test_a_foreign_sentencepiece_model_gains_the_special_tokens(tmp_path):
         train(sentence_iterator=iter(LINES), model_writer=file, **settings)
     tokenizer = tokenizers.load(str(tmp_path / "other.model"), "data.tokenizer")
     pieces = len(sentencepiece.SentencePieceProcessor(model_file=file.name))
-    assert [tokenizer.cls, tokenizer.sep, tokenizer.mask, tokenizer.size] == [
+    assert [tokenizer.cls, tokenizer.sep, tokenizer.mask, tokenizer.size_with_marks] == [
         pieces + n for n in range(4)
     ]
 

@@ -48,6 +48,18 @@ def word_pieces(folder):
     return folder
 
 
+def byte_pairs(folder):
+    """A tokenizer of GPT-2's kind, with 300 tokens at most."""
+    from tokenizers import ByteLevelBPETokenizer
+
+    model = ByteLevelBPETokenizer()
+    special = ["<|endoftext|>"]
+    model.train_from_iterator([" ".join(WORDS)] * 2, 300, 1, False, special)
+    folder.mkdir(exist_ok=True)
+    model.save(str(folder / "tokenizer.json"))
+    return folder
+
+
 def squad_file(path, *questions):
     """Each question is (text, context, answer), with a fourth item to misplace the answer."""
     paragraphs = []

@@ -1,9 +1,11 @@
 """The sections of the built-in workloads."""
 
 from megatrain.config.workloads.bert import BertArchitecture, MaskedWordData, SquadData, check_bert
+from megatrain.config.workloads.gpt import GptArchitecture, GptData, check_gpt
 from megatrain.config.workloads.schema import WorkloadSchema
 
 WORKLOADS: dict[str, WorkloadSchema] = {
     "bert-mlm": WorkloadSchema(BertArchitecture, MaskedWordData, check_bert),
     "bert-squad": WorkloadSchema(BertArchitecture, SquadData, check_bert),
+    "gpt": WorkloadSchema(GptArchitecture, GptData, check_gpt),
 }

@@ -1,6 +1,5 @@
 """The sections of `bert-mlm` and `bert-squad`."""
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,10 +7,9 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megatrain.config.section import Section
-from megatrain.config.workloads.text import Texts
+from megatrain.config.workloads.text import TextData
+from megatrain.config.workloads.transformer import Rate, check_sizes
 from megatrain.errors import UserError
-
-Rate = Annotated[float, Field(ge=0, lt=1)]
 
 _RATES = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 _BERT_BASE = {
@@ -82,22 +80,8 @@ class BertArchitecture(Section):
         return {"intermediate_size": 4 * values["hidden_size"]} | values
 
 
-class MaskedWordData(Section):
+class MaskedWordData(TextData):
     """The text that `bert-mlm` learns from."""
-
-    train: Texts | None = None
-    """A text file, a JSON-lines file, a folder of them, or a list of paths or of `{path, weight}`.
-    Default: the Python language reference that comes with the interpreter."""
-
-    validation: Texts | None = None
-    """Text to evaluate on, in the same forms."""
-
-    text_key: str = "text"
-    """The field that holds the text in JSON lines."""
-
-    tokenizer: str | None = Field(default=None, min_length=1)
-    """A sentencepiece model, or a Hugging Face tokenizer's folder or name. Default: the pretrained
-    model's, or a sentencepiece model trained on `train`."""
 
     sequence_length: Annotated[int, Field(ge=3)] = 128
     """Tokens in a sample, `[CLS]` and `[SEP]` included."""
@@ -150,41 +134,6 @@ def check_bert(config: Any, settings: Mapping[str, Any] | None = None) -> None:
     if settings is None:
         pretrained = architecture.pretrained is not None
         settings = architecture.given() if pretrained else architecture.settings(length, {})
-    width, heads = settings.get("hidden_size"), settings.get("num_attention_heads")
-    if width and heads and width % heads:
-        raise UserError(
-            f"architecture.hidden_size {width} cannot be divided among {heads} attention heads. "
-            f"Set architecture.num_attention_heads to one of {_divisors(width)}."
-        )
-    if length > (longest := settings.get("max_position_embeddings", length)):
-        raise UserError(
-            f"data.sequence_length is {length}, but the model has positions for {longest} tokens "
-            f"(architecture.max_position_embeddings). Make it {longest} or less."
-        )
+    check_sizes(config, settings)
     if isinstance(config.data, SquadData) and settings.get("type_vocab_size", 2) < 2:
         raise UserError("architecture.type_vocab_size is 1, but question and context need 2.")
-    _check_tensor_size(config.topology.model_parallel_size, settings)
-    _check_split(config.topology.layers_per_stage, settings.get("num_hidden_layers"))
-
-
-def _check_tensor_size(ranks: int, settings: Mapping[str, Any]) -> None:
-    sizes = {k: settings[k] for k in ("num_attention_heads", "intermediate_size") if k in settings}
-    for key, size in sizes.items():
-        if size % ranks:
-            raise UserError(
-                f"topology.model_parallel_size {ranks} does not divide architecture.{key} {size}. "
-                f"The tensor-parallel sizes that work are {_divisors(math.gcd(*sizes.values()))}."
-            )
-
-
-def _check_split(split: tuple[int, ...] | None, layers: int | None) -> None:
-    if split is not None and layers is not None and sum(split) != layers:
-        raise UserError(
-            f"topology.layers_per_stage {list(split)} adds up to {sum(split)}, but "
-            f"architecture.num_hidden_layers is {layers}. Place each layer once, or set "
-            "layers_per_stage to null for a balanced split."
-        )
-
-
-def _divisors(number: int) -> str:
-    return ", ".join(str(size) for size in range(1, min(number, 128) + 1) if number % size == 0)

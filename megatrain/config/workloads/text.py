@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, PositiveFloat
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from megatrain.config.section import Section
 
@@ -13,7 +20,7 @@ class TextSource(Section):
     """One entry of a weighted list of texts."""
 
     path: Path
-    """A text file, a JSON-lines file or a folder of them."""
+    """A text file, a JSON-lines file, the prefix of token files, or a folder."""
 
     weight: PositiveFloat | None = None
     """Its share of the samples, relative to the other weights. Default: by its size."""
@@ -35,3 +42,33 @@ def _weighted_alike(sources: tuple[TextSource, ...]) -> tuple[TextSource, ...]:
 Texts = Annotated[
     tuple[TextSource, ...], BeforeValidator(_as_sources), AfterValidator(_weighted_alike)
 ]
+
+
+class TextData(Section):
+    """The keys of every workload that learns from running text."""
+
+    train: Texts | None = None
+    """A text file, a JSON-lines file, the prefix of token files, a folder, or a list of paths or
+    of `{path, weight}`. Default: the Python language reference that comes with the interpreter."""
+
+    validation: Texts | None = None
+    """Text to evaluate on, in the same forms."""
+
+    validation_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """In place of `validation`: the share at the end of each training text that is held out."""
+
+    text_key: str = "text"
+    """The field that holds the text in JSON lines."""
+
+    tokenizer: str | None = Field(default=None, min_length=1)
+    """A sentencepiece model, or a Hugging Face tokenizer's folder or name. Default: the pretrained
+    model's, or the one beside the token files, or a sentencepiece model trained on `train`."""
+
+    sequence_length: PositiveInt = 128
+    """Tokens in a sample."""
+
+    @model_validator(mode="after")
+    def _one_validation(self) -> "TextData":
+        if self.validation and self.validation_fraction:
+            raise ValueError("validation and validation_fraction are both set. Keep one of them.")
+        return self

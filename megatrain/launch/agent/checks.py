@@ -68,6 +68,8 @@ class HostCheck:
             )
             return
         for key, path in self._order["inputs"]:
+            if not os.path.exists(path) and os.path.exists(f"{path}.idx"):
+                path = f"{path}.bin"  # the prefix of token files
             if not os.path.exists(path):
                 where = "" if os.path.isabs(path) else f" (looked from {directory})"
                 yield f"{key} {path} does not exist{where}. Check the path."

@@ -2,21 +2,24 @@
 
 import json
 import logging
+import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 from megatrain import heartbeat
 from megatrain.errors import UserError
-from megatrain.textfiles import read_lines, read_text
+from megatrain.textfiles import Report, read_blocks
 from megatrain.workloads.cache import digest
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", *_JSON_SUFFIXES)
-_NOT_TEXT = (".gz", ".bz2", ".xz", ".zst", ".zip", ".parquet", ".pdf", ".docx")
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_NOT_TEXT = (".zip", ".tar", ".tgz", ".parquet", ".pdf", ".docx")
 
 log = logging.getLogger("megatrain")
 
@@ -28,43 +31,65 @@ class Corpus:
     name: str
     files: tuple[Path, ...]
     text_key: str
-    fingerprint: str
 
     @classmethod
     def at(cls, path: Path, text_key: str = "text") -> "Corpus":
-        files = tuple(_files_in(path)) if path.is_dir() else (path,)
-        if path.suffix.lower() in _NOT_TEXT and not path.is_dir():
+        if path.is_dir():
+            return cls(str(path), tuple(_files_in(path)), text_key)
+        if _kind(path) in _NOT_TEXT:
             raise UserError(f"{path} is not plain text. Unpack it, or convert it to text.")
-        parts = [part for file in files for part in (file, _is_json(file))]
-        return cls(str(path), files, text_key, digest([text_key, *parts]))
+        try:
+            path.stat()
+        except OSError as error:
+            raise UserError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+        return cls(str(path), (path,), text_key)
 
     @classmethod
     def default(cls) -> "Corpus":
-        return cls("the Python language reference", (), "", digest(sorted(topics.items())))
+        return cls("the Python language reference", (), "")
 
-    def documents(self) -> Iterator[Iterator[str]]:
-        """Each document's lines that are not blank, with their white space made plain."""
+    @cached_property
+    def fingerprint(self) -> str:
+        parts = [part for file in self.files for part in (file, _kind(file) in _JSON_SUFFIXES)]
+        return digest([self.text_key, *parts] if parts else sorted(topics.items()))
+
+    def documents(self, report: Report | None = None) -> Iterator[Iterable[str]]:
+        """Each document's text, in parts."""
         if not self.files:
-            yield from (_tidy(topics[name].split("\n")) for name in sorted(topics))
+            yield from ([topics[name]] for name in sorted(topics))
         for path in self.files:
-            if _is_json(path):
-                yield from (_tidy(text.splitlines()) for text in _json_texts(path, self.text_key))
+            blocks = _beating(read_blocks(path, what="corpus", report=report))
+            if _kind(path) in _JSON_SUFFIXES:
+                yield from ([text] for text in _json_texts(blocks, path, self.text_key))
             else:
-                yield _tidy(read_lines(path, what="corpus"))
+                yield blocks
 
     def lines(self) -> Iterator[str]:
-        return (line for document in self.documents() for line in document)
+        """Those that are not blank. A very long one comes in parts."""
+        for document in self.documents():
+            yield from filter(str.strip, _lines(document, longest=2**16))
 
 
-def _is_json(path: Path) -> bool:
-    return path.suffix.lower() in _JSON_SUFFIXES
+def _kind(path: Path) -> str:
+    suffix = path.suffix.lower()
+    return path.with_suffix("").suffix.lower() if suffix in _COMPRESSED else suffix
 
 
-def _tidy(lines: Iterable[str]) -> Iterator[str]:
-    for line in lines:
+def _beating(blocks: Iterable[str]) -> Iterator[str]:
+    for block in blocks:
         heartbeat.beat()
-        if words := line.split():
-            yield " ".join(words)
+        yield block
+
+
+def _lines(blocks: Iterable[str], longest: float = math.inf) -> Iterator[str]:
+    rest = ""
+    for block in blocks:
+        *lines, rest = (rest + block).split("\n")
+        yield from lines
+        if len(rest) > longest:
+            yield rest
+            rest = ""
+    yield rest
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -72,11 +97,11 @@ def _files_in(folder: Path) -> list[Path]:
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(".")]
         found += [Path(parent, name) for name in names if not name.startswith(".")]
-    texts = sorted(path for path in found if path.suffix.lower() in ("", *_SUFFIXES))
+    texts = sorted(path for path in found if _kind(path) in ("", *_SUFFIXES))
     if not texts:
         raise UserError(
             f"The folder {folder} holds no text. Its files must end in {', '.join(_SUFFIXES)} or "
-            "have no suffix; name any other file by its own path."
+            "have no suffix; name any other file by its own path, and token files by their prefix."
         )
     if others := sorted(set(found) - set(texts)):
         log.warning(
@@ -85,8 +110,8 @@ def _files_in(folder: Path) -> list[Path]:
     return texts
 
 
-def _json_texts(path: Path, key: str) -> Iterator[str]:
-    for place, record in _json_records(path):
+def _json_texts(blocks: Iterable[str], path: Path, key: str) -> Iterator[str]:
+    for place, record in _json_records(blocks, path):
         text = record.get(key) if isinstance(record, dict) else record
         if text is None and isinstance(record, dict) and key in record:
             continue
@@ -94,17 +119,17 @@ def _json_texts(path: Path, key: str) -> Iterator[str]:
             has = f" Its fields are {', '.join(record)}." if isinstance(record, dict) else ""
             raise UserError(
                 f"corpus {path}, {place}: there is no text in a field {key!r}.{has} "
-                "Set data.text_key to the field that holds the text."
+                "Set data.text_key (or --text-key) to the field that holds the text."
             )
         # JSON can spell half of a surrogate pair, which no tokenizer takes.
         yield text.encode(errors="replace").decode()
 
 
-def _json_records(path: Path) -> Iterator[tuple[str, Any]]:
-    lines = ((n, line) for n, line in enumerate(read_lines(path, what="corpus"), 1) if line.strip())
+def _json_records(blocks: Iterable[str], path: Path) -> Iterator[tuple[str, Any]]:
+    lines = ((n, line) for n, line in enumerate(_lines(blocks), 1) if line.strip())
     for index, (number, line) in enumerate(lines):
         if index == 0 and (line.lstrip().startswith("[") or line.strip() == "{"):
-            whole = _parsed(read_text(path, what="corpus"), path, 1)
+            whole = _parsed("".join(read_blocks(path, what="corpus")), path, 1)
             records = whole if isinstance(whole, list) else [whole]
             yield from ((f"record {n}", record) for n, record in enumerate(records, 1))
             return

@@ -1,8 +1,10 @@
 """Sentencepiece and Hugging Face tokenizers behind one interface."""
 
+import itertools
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +17,39 @@ from megatrain.workloads.hub import find_file, needing_extra
 SENTENCEPIECE_FILE = "tokenizer.model"
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", SENTENCEPIECE_FILE)
 _SETTINGS_FILE = "tokenizer_config.json"
-_SPECIAL = ("[CLS]", "[SEP]", "[MASK]")
+_MARKS = ("[CLS]", "[SEP]", "[MASK]")
+_USUAL_ENDS = ("[SEP]", "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
 
 class Tokenizer(ABC):
-    """`files` is all that is needed to make it again."""
+    """`files` is all that is needed to make it again. `end` closes a document.
 
-    size: int
-    cls: int
-    sep: int
-    mask: int
+    One that lacks BERT's marks gets them as new ids after its own, which `size_with_marks` counts.
+    """
 
-    def __init__(self, files: Mapping[str, bytes]) -> None:
+    def __init__(self, files: Mapping[str, bytes], size: int, end: int | None) -> None:
         self.files = dict(files)
         self.fingerprint = digest(part for item in sorted(files.items()) for part in item)
+        new = itertools.count(size)
+        marks = [next(new) if known is None else known for known in map(self.id_of, _MARKS)]
+        self.cls, self.sep, self.mask = marks
+        ends = (end, *map(self.id_of, _USUAL_ENDS), self.sep)
+        self.end = next(each for each in ends if each is not None)
+        self.size, self.size_with_marks = max(size, self.end + 1), next(new)
+
+    @cached_property
+    def adds_space(self) -> bool:
+        """Whether it reads a text as if a space stood before it."""
+        whole, first, second = self.encode(["a b", "a", "b"])
+        return whole == first + second
+
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether their ids mean the same, whatever files they came from."""
+        ids = range(min(self.size, other.size))
+        return self.decode(ids) == other.decode(ids)
+
+    @abstractmethod
+    def id_of(self, token: str) -> int | None: ...
 
     @abstractmethod
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -44,22 +65,19 @@ class Tokenizer(ABC):
 
 class SentencePieces(Tokenizer):
     def __init__(self, files: Mapping[str, bytes]) -> None:
-        super().__init__({SENTENCEPIECE_FILE: files[SENTENCEPIECE_FILE]})
         self._model = SentencePieceProcessor(model_proto=files[SENTENCEPIECE_FILE])
-        self.size = self._pieces = self._model.get_piece_size()
-        if not self.size:
+        self._pieces, end = self._model.get_piece_size(), self._model.eos_id()
+        if not self._pieces:
             raise ValueError("it has no pieces")
-        self.cls, self.sep, self.mask = map(self._special, _SPECIAL)
+        own = {SENTENCEPIECE_FILE: files[SENTENCEPIECE_FILE]}
+        super().__init__(own, self._pieces, end if end >= 0 else None)
 
-    def _special(self, piece: str) -> int:
-        """The piece's id; a model that lacks it gets a new one after its own."""
-        if (found := self._model.piece_to_id(piece)) != self._model.unk_id():
-            return int(found)
-        self.size += 1
-        return self.size - 1
+    def id_of(self, token: str) -> int | None:
+        found = self._model.piece_to_id(token)
+        return None if found == self._model.unk_id() else found
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        return self._model.encode(texts)
+        return self._model.encode(texts, num_threads=-1 if len(texts) > 1 else 1)
 
     def locate(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         found: Any = self._model.encode(text, out_type="offset_mapping")
@@ -71,11 +89,10 @@ class SentencePieces(Tokenizer):
         return self._model.decode([token for token in ids if token < self._pieces])
 
 
-class WordPieces(Tokenizer):
+class HuggingFace(Tokenizer):
     _model: Any
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
-        super().__init__(files)
         with needing_extra("A Hugging Face tokenizer"):
             import tokenizers
         if "tokenizer.json" in files:
@@ -84,13 +101,17 @@ class WordPieces(Tokenizer):
             self._model = _from_word_list(files, tokenizers)
         self._model.no_padding()
         self._model.no_truncation()
-        self.size = self._model.get_vocab_size()
-        self.cls, self.sep, self.mask = special = list(map(self._model.token_to_id, _SPECIAL))
-        if None in special:
-            raise ValueError(f"BERT needs the tokens {', '.join(_SPECIAL)}")
+        end = json.loads(files.get(_SETTINGS_FILE, b"{}")).get("eos_token") or ""
+        end = end["content"] if isinstance(end, dict) else end
+        super().__init__(files, self._model.get_vocab_size(), self.id_of(end))
+
+    def id_of(self, token: str) -> int | None:
+        return self._model.token_to_id(token)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        return [self._model.encode(text, add_special_tokens=False).ids for text in texts]
+        if len(texts) == 1:  # Not worth starting its threads.
+            return [self._model.encode(texts[0], add_special_tokens=False).ids]
+        return [each.ids for each in self._model.encode_batch_fast(texts, add_special_tokens=False)]
 
     def locate(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         encoding = self._model.encode(text, add_special_tokens=False)
@@ -103,12 +124,13 @@ class WordPieces(Tokenizer):
 def _from_word_list(files: Mapping[str, bytes], tokenizers: Any) -> Any:
     settings = json.loads(files.get(_SETTINGS_FILE, b"{}"))
     words = files["vocab.txt"].decode("utf-8-sig").removesuffix("\n").split("\n")
-    return tokenizers.BertWordPieceTokenizer(
+    model = tokenizers.BertWordPieceTokenizer(
         {word.removesuffix("\r"): number for number, word in enumerate(words)},
         lowercase=settings.get("do_lower_case", True),
         strip_accents=settings.get("strip_accents"),
         handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
     )
+    return tokenizers.Tokenizer.from_str(model.to_str())
 
 
 def from_files(files: Mapping[str, bytes], source: str) -> Tokenizer | None:
@@ -118,18 +140,26 @@ def from_files(files: Mapping[str, bytes], source: str) -> Tokenizer | None:
     try:
         if kind is None:
             return None
-        return SentencePieces(files) if kind == SENTENCEPIECE_FILE else WordPieces(files)
+        return SentencePieces(files) if kind == SENTENCEPIECE_FILE else HuggingFace(files)
     except UserError:
         raise
     except Exception as error:  # the tokenizers library raises this very class
         raise UserError(
             f"{source} is not a tokenizer that can be used ({str(error).strip()[:200]}). Name a "
-            "sentencepiece .model file, or the folder of a Hugging Face BERT."
+            "sentencepiece .model file, or the folder of a Hugging Face model."
         ) from None
 
 
 def load(name: str, key: str) -> Tokenizer:
     """The tokenizer in a file, in a folder or on the hub. `key` is the setting that names it."""
+    if tokenizer := find(name, key):
+        return tokenizer
+    raise UserError(
+        f"{key}: {name} has no tokenizer ({', '.join(_VOCABULARIES)}). Name one in data.tokenizer."
+    )
+
+
+def find(name: str, key: str) -> Tokenizer | None:
     path = Path(name).expanduser()
     if path.is_file():
         kind = {".json": "tokenizer.json", ".txt": "vocab.txt"}.get(path.suffix, SENTENCEPIECE_FILE)
@@ -140,8 +170,4 @@ def load(name: str, key: str) -> Tokenizer:
     if paths and (settings := find_file(home, _SETTINGS_FILE, key)):
         paths[_SETTINGS_FILE] = settings
     files = {kind: file.read_bytes() for kind, file in paths.items()}
-    if tokenizer := from_files(files, f"{key}: {name}"):
-        return tokenizer
-    raise UserError(
-        f"{key}: {name} has no tokenizer ({', '.join(_VOCABULARIES)}). Name one in data.tokenizer."
-    )
+    return from_files(files, f"{key}: {name}")

@@ -19,7 +19,7 @@ from megatrain.workloads.text.tokenizers import SENTENCEPIECE_FILE, SentencePiec
 
 _MOST_CHARACTERS = 50_000_000  # of a larger corpus, an even sample is enough
 _SENTENCE = re.compile(r".{1,1000}(?: |$)|.{1000}")  # sentencepiece drops longer ones
-_SETTINGS: dict[str, Any] = {
+NORMALIZING: dict[str, Any] = {
     "model_type": "bpe",
     "hard_vocab_limit": False,  # a small corpus gets a smaller vocabulary
     "character_coverage": 0.9999,
@@ -35,15 +35,25 @@ _SETTINGS: dict[str, Any] = {
     "num_threads": 1,
     "minloglevel": 2,
 }
+# A model that writes text needs all of it back: its white space, and every rare character.
+LOSSLESS = NORMALIZING | {
+    "normalization_rule_name": "identity",
+    "remove_extra_whitespaces": False,
+    "add_dummy_prefix": False,
+    "allow_whitespace_only_pieces": True,
+    "byte_fallback": True,
+}
 
 log = logging.getLogger("megatrain")
 
 
-def trained_tokenizer(corpora: Sequence[Corpus], size: int) -> SentencePieces:
+def trained_tokenizer(
+    corpora: Sequence[Corpus], size: int, settings: dict[str, Any] = NORMALIZING
+) -> SentencePieces:
     def make(folder: Path) -> None:
-        (folder / SENTENCEPIECE_FILE).write_bytes(_train(corpora, size))
+        (folder / SENTENCEPIECE_FILE).write_bytes(_train(corpora, size, settings))
 
-    key = [_SETTINGS, _MOST_CHARACTERS, size, *(corpus.fingerprint for corpus in corpora)]
+    key = [settings, _MOST_CHARACTERS, size, *(corpus.fingerprint for corpus in corpora)]
     model = cached("tokenizer", key, make) / SENTENCEPIECE_FILE
     return SentencePieces({SENTENCEPIECE_FILE: model.read_bytes()})
 
@@ -53,12 +63,12 @@ def _sentences(corpora: Sequence[Corpus]) -> Iterator[str]:
         yield from _SENTENCE.findall(line)
 
 
-def _train(corpora: Sequence[Corpus], size: int) -> bytes:
+def _train(corpora: Sequence[Corpus], size: int, settings: dict[str, Any]) -> bytes:
     names = ", ".join(corpus.name for corpus in corpora)
     # This first pass also lets a reading error out as itself, which sentencepiece would not.
     characters = sum(map(len, _sentences(corpora)))
     if not characters:
-        raise UserError(f"The corpus {names} holds no text. Check data.train.")
+        raise UserError(f"The corpus {names} holds no text. Check that it is the one.")
     log.info("Training a tokenizer of %d pieces on %s.", size, names)
     sample = itertools.islice(
         _sentences(corpora), 0, None, math.ceil(characters / _MOST_CHARACTERS)
@@ -67,15 +77,15 @@ def _train(corpora: Sequence[Corpus], size: int) -> bytes:
     try:
         with heartbeat.waiting:
             sentencepiece.SentencePieceTrainer.train(
-                sentence_iterator=sample, model_writer=model, vocab_size=size, **_SETTINGS
+                sentence_iterator=sample, model_writer=model, vocab_size=size, **settings
             )
     except RuntimeError as error:
         needed = re.search(r"required_chars\. \d+ vs (\d+)", str(error))
         raise UserError(
-            f"architecture.vocab_size is {size}, but the characters of {names} alone need "
+            f"The vocab_size is {size}, but the characters of {names} alone need "
             f"{needed[1]} pieces. Raise it."
             if needed
             else f"No tokenizer of {size} pieces can be trained on {names} ({error}). Check "
-            "data.train and architecture.vocab_size."
+            "the text and the vocab_size."
         ) from None
     return model.getvalue()

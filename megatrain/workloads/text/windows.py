@@ -1,12 +1,8 @@
-"""A corpus as one stream of tokens on disk, cut into samples; and blends of several."""
+"""A stream of tokens cut into samples, and blends of several."""
 
 import bisect
 import itertools
-import logging
-import math
 from collections.abc import Sequence
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,52 +10,42 @@ import torch
 from torch import Tensor
 
 from megatrain.errors import UserError
-from megatrain.workloads.cache import cached
-from megatrain.workloads.text.corpus import Corpus
-from megatrain.workloads.text.tokenizers import Tokenizer
+from megatrain.workloads.text.token_files import TokenFile
 
-_FORMAT = 1
-_TOKEN = np.dtype("<i4")
-_LINES_AT_ONCE = 4096
-
-log = logging.getLogger("megatrain")
+_CHECKED_AT_ONCE = 2**20
 
 
 class Windows:
-    """Consecutive runs of `size` tokens; the last may be shorter. `[SEP]` parts the documents."""
+    """Runs of `size` tokens from `part` of a file; the last may be shorter.
 
-    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, size: int) -> None:
-        key = [_FORMAT, corpus.fingerprint, tokenizer.fingerprint]
-        folder = cached("tokens", key, lambda folder: _write(corpus, tokenizer, folder / "tokens"))
-        self._path, self._size = folder / "tokens", size
+    Each shares `overlap` tokens with the next. Tokens must be below `vocabulary`.
+    """
 
-    @cached_property
-    def tokens(self) -> np.ndarray:
-        return np.memmap(self._path, _TOKEN, "r")
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker maps the file again."""
-        return {"_path": self._path, "_size": self._size}
+    def __init__(
+        self, file: TokenFile, part: range, size: int, vocabulary: int, overlap: int = 0
+    ) -> None:
+        self.file, self._stop, self._size, self._vocabulary = file, part.stop, size, vocabulary
+        self._starts = range(part.start, part.stop - overlap, size - overlap)
+        self._read(part[:_CHECKED_AT_ONCE])
 
     def __len__(self) -> int:
-        return math.ceil(len(self.tokens) / self._size)
+        return len(self._starts)
 
-    def __getitem__(self, index: int) -> Tensor:
-        window = self.tokens[index * self._size : (index + 1) * self._size]
-        return torch.from_numpy(np.array(window, np.int64))
+    def __getitem__(self, index: int) -> Any:
+        return self._read(self.span(index))
 
+    def span(self, index: int) -> range:
+        start = self._starts[index]
+        return range(start, min(start + self._size, self._stop))
 
-def _write(corpus: Corpus, tokenizer: Tokenizer, path: Path) -> None:
-    log.info("Tokenizing %s.", corpus.name)
-    with open(path, "wb") as file:
-        for document in corpus.documents():
-            before = [tokenizer.sep] if file.tell() else []
-            while lines := list(itertools.islice(document, _LINES_AT_ONCE)):
-                if tokens := list(itertools.chain.from_iterable(tokenizer.encode(lines))):
-                    file.write(np.array(before + tokens, _TOKEN).tobytes())
-                    before = []
-        if not file.tell():
-            raise UserError(f"The corpus {corpus.name} holds no text. Check that it is the one.")
+    def _read(self, span: range) -> Tensor:
+        ids = np.array(self.file.tokens[span.start : span.stop], np.int64)
+        if len(strange := ids[(ids < 0) | (ids >= self._vocabulary)]):
+            raise UserError(
+                f"{self.file.prefix} holds the token {strange[0]}, but the vocabulary has "
+                f"{self._vocabulary}. Use the tokenizer and vocab_size that it was made for."
+            )
+        return torch.from_numpy(ids)
 
 
 class Blend:
@@ -78,7 +64,7 @@ class Blend:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, index: int) -> Tensor:
+    def __getitem__(self, index: int) -> Any:
         number = bisect.bisect_right(self._starts, index) - 1
         part = self._parts[number]
         return part[(index - self._starts[number]) % len(part)]

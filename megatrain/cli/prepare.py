@@ -1,0 +1,51 @@
+"""`megatrain prepare`."""
+
+import logging
+from pathlib import Path
+
+import click
+
+from megatrain.errors import UserError
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command()
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True, type=_PATH)
+@click.option(
+    "--output", "-o", metavar="PREFIX", required=True, type=_PATH, help="Where the files go."
+)
+@click.option(
+    "--tokenizer",
+    metavar="NAME",
+    help="A sentencepiece model, or a Hugging Face tokenizer's file, folder or name. "
+    "Default: train a sentencepiece model on the input.",
+)
+@click.option(
+    "--vocab-size",
+    type=click.IntRange(min=1),
+    help="The pieces of the model to train. Default: 32000.",
+)
+@click.option("--text-key", default="text", help="The field with the text in JSON. Default: text.")
+@click.option("--overwrite", is_flag=True, help="Replace the files at PREFIX.")
+def prepare(
+    inputs: tuple[Path, ...],
+    output: Path,
+    tokenizer: str | None,
+    vocab_size: int | None,
+    text_key: str,
+    overwrite: bool,
+) -> None:
+    """Tokenize text into PREFIX.bin and PREFIX.idx, in Megatron's format.
+
+    An INPUT is a text file, a file of JSON lines or a folder of them, compressed or not. The
+    tokenizer is kept in PREFIX.tokenizer. To train on the result, set data.train to PREFIX.
+    """
+    from megatrain.workloads.text import preparing
+
+    if tokenizer is not None and vocab_size is not None:
+        raise UserError("--vocab-size is for training a tokenizer. Drop it, or --tokenizer.")
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("megatrain").setLevel(logging.INFO)
+    paths, size = [path.expanduser() for path in inputs], vocab_size or 32000
+    click.echo(preparing.prepare(paths, output.expanduser(), tokenizer, size, text_key, overwrite))

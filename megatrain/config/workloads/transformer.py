@@ -1,0 +1,54 @@
+"""What the sections of BERT and GPT share."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from megatrain.errors import UserError
+
+Rate = Annotated[float, Field(ge=0, lt=1)]
+
+_SPLIT_SIZES = ("num_attention_heads", "num_key_value_heads", "intermediate_size")
+
+
+def check_sizes(config: Any, settings: Mapping[str, Any]) -> None:
+    """Refuse sizes that do not fit each other or the layout. Any of them may be unknown yet."""
+    width, heads = settings.get("hidden_size"), settings.get("num_attention_heads")
+    if width and heads and width % heads and not getattr(config.architecture, "head_dim", None):
+        raise UserError(
+            f"architecture.hidden_size {width} cannot be divided among {heads} attention heads. "
+            f"Set architecture.num_attention_heads to one of {divisors(width)}."
+        )
+    length = config.data.sequence_length
+    if length > (longest := settings.get("max_position_embeddings", length)):
+        raise UserError(
+            f"data.sequence_length is {length}, but the model has positions for {longest} tokens "
+            f"(architecture.max_position_embeddings). Make it {longest} or less."
+        )
+    _check_tensor_size(config.topology.model_parallel_size, settings)
+    _check_split(config.topology.layers_per_stage, settings.get("num_hidden_layers"))
+
+
+def _check_tensor_size(ranks: int, settings: Mapping[str, Any]) -> None:
+    sizes = {key: settings[key] for key in _SPLIT_SIZES if key in settings}
+    for key, size in sizes.items():
+        if size % ranks:
+            raise UserError(
+                f"topology.model_parallel_size {ranks} does not divide architecture.{key} {size}. "
+                f"The tensor-parallel sizes that work are {divisors(math.gcd(*sizes.values()))}."
+            )
+
+
+def _check_split(split: tuple[int, ...] | None, layers: int | None) -> None:
+    if split is not None and layers is not None and sum(split) != layers:
+        raise UserError(
+            f"topology.layers_per_stage {list(split)} adds up to {sum(split)}, but "
+            f"architecture.num_hidden_layers is {layers}. Place each layer once, or set "
+            "layers_per_stage to null for a balanced split."
+        )
+
+
+def divisors(number: int) -> str:
+    return ", ".join(str(size) for size in range(1, min(number, 128) + 1) if number % size == 0)

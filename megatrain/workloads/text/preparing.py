@@ -1,0 +1,77 @@
+"""`megatrain prepare`: token files, with their tokenizer beside them."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from megatrain.errors import UserError
+from megatrain.workloads.text import token_files, tokenizers
+from megatrain.workloads.text.corpus import Corpus
+from megatrain.workloads.text.encoding import encode
+from megatrain.workloads.text.tokenizers import Tokenizer
+from megatrain.workloads.text.training import LOSSLESS, trained_tokenizer
+
+_TOKENIZER = ".tokenizer"
+_PARTS = (_TOKENIZER, ".bin", ".idx")  # The index comes last, and makes the set whole.
+
+
+def prepare(
+    inputs: Sequence[Path],
+    output: Path,
+    tokenizer_name: str | None,
+    vocabulary: int,
+    text_key: str,
+    overwrite: bool,
+) -> str:
+    """Gives a line that says what was written."""
+    prefix = token_files.prefix_of(output)
+    if output.is_dir():
+        raise UserError(f"--output {output} is a folder. Give a prefix, such as {output / 'text'}.")
+    targets = [token_files.beside(prefix, part) for part in _PARTS]
+    if not overwrite and (taken := [path for path in targets if path.exists()]):
+        raise UserError(f"{taken[-1]} exists. Choose another --output, or pass --overwrite.")
+    corpora = [Corpus.at(path, text_key) for path in inputs]
+    try:
+        prefix.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".preparing-", dir=prefix.parent) as folder:
+            if tokenizer_name is None:
+                tokenizer: Tokenizer = trained_tokenizer(corpora, vocabulary, LOSSLESS)
+            else:
+                tokenizer = tokenizers.load(tokenizer_name, "--tokenizer")
+            documents, tokens = _write(corpora, tokenizer, Path(folder, "new"))
+            targets[-1].unlink(missing_ok=True)
+            shutil.rmtree(targets[0], ignore_errors=True)
+            for part, target in zip(_PARTS, targets, strict=True):
+                Path(folder, f"new{part}").replace(target)
+    except OSError as error:
+        raise UserError(
+            f"Could not write {prefix}: {error.strerror}. Choose a place that can be written to "
+            "and has room."
+        ) from None
+    return (
+        f"Wrote {tokens:,} tokens in {documents:,} document(s) to {prefix}.bin and .idx, and a "
+        f"tokenizer of {tokenizer.size:,} to {targets[0]}"
+    )
+
+
+def tokenizer_beside(prefix: Path) -> Tokenizer | None:
+    folder = token_files.beside(prefix, _TOKENIZER)
+    return tokenizers.load(str(folder), "data.train") if folder.is_dir() else None
+
+
+def _write(corpora: Sequence[Corpus], tokenizer: Tokenizer, prefix: Path) -> tuple[int, int]:
+    size = sum(path.stat().st_size for corpus in corpora for path in corpus.files)
+    with tqdm(total=size, unit="B", unit_scale=True, desc="Tokenizing", mininterval=1) as bar:
+        counts = encode(corpora, tokenizer, prefix, bar.update)
+    folder = token_files.beside(prefix, _TOKENIZER)
+    folder.mkdir()
+    for name, data in tokenizer.files.items():
+        (folder / name).write_bytes(data)
+    for path in filter(Path.is_file, prefix.parent.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    return counts

@@ -1,0 +1,87 @@
+"""From a config's `data` section to its tokenizer and its samples."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from megatrain.config.workloads.text import TextData, TextSource
+from megatrain.errors import UserError
+from megatrain.workloads.text import token_files
+from megatrain.workloads.text.corpus import Corpus
+from megatrain.workloads.text.encoding import tokens_of
+from megatrain.workloads.text.preparing import tokenizer_beside
+from megatrain.workloads.text.token_files import TokenFile
+from megatrain.workloads.text.tokenizers import Tokenizer
+from megatrain.workloads.text.training import trained_tokenizer
+from megatrain.workloads.text.windows import Blend, Windows
+
+Cut = Callable[[TokenFile, range], Windows]
+
+
+class Sources:
+    """Each source is text, or tokens that are ready."""
+
+    def __init__(self, data: TextData) -> None:
+        self._data = data
+        self._train = [self._open(source.path) for source in data.train or ()] or [Corpus.default()]
+        self._validation = [self._open(source.path) for source in data.validation or ()]
+        self._ready = [s for s in (*self._train, *self._validation) if isinstance(s, TokenFile)]
+        self.has_text = len(self._ready) < len(self._train) + len(self._validation)
+
+    def tokenizer(
+        self, chosen: Tokenizer | None, size: int, settings: dict[str, Any]
+    ) -> Tokenizer | None:
+        """`chosen`, or the one beside the token files, or, if there are none, a new one."""
+        for file in self._ready:
+            own = tokenizer_beside(file.prefix)
+            if own and chosen and not own.agrees_with(chosen):
+                raise UserError(
+                    f"{file.prefix} was made with another tokenizer than this run's. Prepare the "
+                    "text again, and give this run's as --tokenizer."
+                )
+            chosen = chosen or own
+        if chosen or self._ready:
+            return chosen
+        return trained_tokenizer([s for s in self._train if isinstance(s, Corpus)], size, settings)
+
+    def missing_tokenizer(self) -> UserError:
+        return UserError(
+            f"{self._ready[0].prefix} has no tokenizer beside it. Name the one that it was made "
+            "with in data.tokenizer."
+        )
+
+    def samples(self, tokenizer: Tokenizer | None, cut: Cut) -> tuple[Blend, Blend | None]:
+        """For training and for validation."""
+        data = self._data
+        train, held_out = (
+            [self._tokens(source, tokenizer) for source in sources]
+            for sources in (self._train, self._validation)
+        )
+        ends = [round(len(f.tokens) * (1 - (data.validation_fraction or 0))) for f in train]
+        learnt = [cut(file, range(end)) for file, end in zip(train, ends, strict=True)]
+        if data.validation_fraction:
+            rest = [cut(f, range(end, len(f.tokens))) for f, end in zip(train, ends, strict=True)]
+            return _blend(learnt, data.train), _blend(rest, data.train)
+        rest = [cut(file, range(len(file.tokens))) for file in held_out]
+        return _blend(learnt, data.train), _blend(rest, data.validation) if rest else None
+
+    def _open(self, path: Path) -> Corpus | TokenFile:
+        return TokenFile(path) if token_files.are_at(path) else Corpus.at(path, self._data.text_key)
+
+    def _tokens(self, source: Corpus | TokenFile, tokenizer: Tokenizer | None) -> TokenFile:
+        if isinstance(source, TokenFile):
+            return source
+        if tokenizer is None:
+            raise self.missing_tokenizer()
+        return tokens_of(source, tokenizer)
+
+
+def _blend(parts: Sequence[Windows], sources: Sequence[TextSource] | None) -> Blend:
+    for number, part in enumerate(parts):
+        if not len(part):
+            name = sources[number].path if sources else "The text"
+            raise UserError(
+                f"{name} is too short to give a sample for training and for validation. Use more "
+                "text, or change data.validation_fraction."
+            )
+    return Blend(parts, [source.weight for source in sources or () if source.weight])
