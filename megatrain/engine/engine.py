@@ -14,6 +14,7 @@ from megatrain import kernels, tensor_parallel
 from megatrain.config import Config
 from megatrain.data import Position, split_batch
 from megatrain.data_parallel import Replica
+from megatrain.engine import hugging_face
 from megatrain.engine.loader import Loader, each_sample_once, geometry
 from megatrain.engine.results import StepResult, summary
 from megatrain.engine.starting import StartingValues, WeightSource
@@ -35,11 +36,14 @@ class Engine:
         loss: `loss(model, batch)` gives a micro-batch's mean loss, or a dict of terms to add up.
         blocks: The names of the model's lists of repeated layers. Default: found if plain.
         count: `count(batch)` gives how many items that mean covers. Default: the samples.
-        shard: The tensor-parallel plan: a style for each pattern of module names.
+        shard: The tensor-parallel plan: a style for each pattern of module names. Default: a
+            Hugging Face model's own.
         weights: Safetensors to start from, or a function from a parameter's name to its value.
         optimizer: Makes an element-wise `torch.optim` optimizer for a list of tensors.
         schedule: Gives the learning rate of update t, counted from 1.
     """
+
+    _tuned_path = kernels.TunedPath
 
     def __init__(
         self,
@@ -72,6 +76,8 @@ class Engine:
         # Deferred gradients would keep every bucket's sums whole, which stages 2 and 3 avoid.
         may_defer = replica.stage < 2
         layout = Layout.choose(anatomy, sizes, may_defer)
+        if shard is None and topology.tensor.size > 1:
+            shard = hugging_face.own_plan(self.model)
         splits = tensor_parallel.apply_plan(
             self.model, shard or {}, topology.tensor, sequence_parallel=sizes.sequence_parallel
         )
@@ -83,7 +89,7 @@ class Engine:
             layout,
             self.device,
             replica,
-            kernels.TunedPath(replica.sinks, dtype, may_defer, self.optimizer.backend == "apex"),
+            self._tuned_path(replica.sinks, dtype, may_defer, self.optimizer.backend == "apex"),
             sizes.activation_checkpointing_type,
             sizes.activation_checkpointing_interval,
             tensor_parallel.whole,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from megatrain import checkpoint, deferred, rng
+from megatrain.engine.hugging_face import stored_names
 from megatrain.errors import UserError
 from megatrain.topology import Group, ParameterRecord, Piece
 
@@ -38,8 +39,10 @@ class StartingValues:
         self._parameters = dict(self.model.named_parameters())
         self._given = weights if callable(weights) else None
         self._files = None
+        self._stored: dict[str, str] = {}
         if weights is not None and not callable(weights):
             self._files = checkpoint.open_safetensors(weights)
+            self._stored = stored_names(self.model, self._files.shapes)
             self._report_missing(weights)
         _require_same_model(self.model, world)
         for tensor in (*self.model.parameters(), *self.model.buffers()):
@@ -49,7 +52,7 @@ class StartingValues:
                 world.broadcast(tensor.data.view(-1).view(torch.uint8))
 
     def fill(self, record: ParameterRecord, pieces: Sequence[Piece]) -> None:
-        stored = [name for name in record.names if self._files and name in self._files.shapes]
+        stored = [self._stored[name] for name in record.names if name in self._stored]
         if self._files and stored:
             self._files.fill(replace(piece, name=stored[0]) for piece in pieces)
         elif pieces:
@@ -65,7 +68,8 @@ class StartingValues:
 
     def fill_buffers(self, pieces: Sequence[Piece]) -> None:
         if self._files:
-            self._files.fill(piece for piece in pieces if piece.name in self._files.shapes)
+            known = (piece for piece in pieces if piece.name in self._stored)
+            self._files.fill(replace(piece, name=self._stored[piece.name]) for piece in known)
 
     def _held(self, name: str) -> Tensor:
         if self._parameters[name].is_meta:
@@ -79,7 +83,7 @@ class StartingValues:
         assert self._files is not None
         stored = self._files.shapes
         named = list(self.model.named_parameters(remove_duplicate=False))
-        found = {id(parameter) for name, parameter in named if name in stored}
+        found = {id(parameter) for name, parameter in named if name in self._stored}
         missing = [name for name, parameter in named if id(parameter) not in found]
         if not found:
             raise UserError(

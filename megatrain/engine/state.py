@@ -16,6 +16,7 @@ from megatrain.checkpoint.errors import on_rank_0, together
 from megatrain.checkpoint.export import Export
 from megatrain.checkpoint.search import first_whole, required_candidates
 from megatrain.checkpoint.tensorfile import DTYPES, TensorType, dtype_code, raw_bytes
+from megatrain.engine.hugging_face import files_beside_weights
 from megatrain.engine.loading import Loading, LoadRules
 from megatrain.errors import UserError
 from megatrain.topology import Piece
@@ -91,7 +92,8 @@ class Checkpoints:
             for piece in held[aliases.get(box.name, box.name)]:
                 copy_overlap(piece, box)
             # One rank has each element and the rest have zeros: a sum of bytes is an exact copy.
-            self._world.all_reduce(torch.from_numpy(np.asarray(raw_bytes(box.tensor))))
+            dense = box.tensor if box.tensor.is_contiguous() else box.tensor.t()
+            self._world.all_reduce(torch.from_numpy(np.asarray(raw_bytes(dense))))
 
         export = Export(types, fill, self._files())
 
@@ -121,7 +123,7 @@ class Checkpoints:
         def describe() -> None:
             small: list[Piece] = []
             registered = {name: holder.state_dict() for name, holder in self.registered.items()}
-            if own_files := _model_files(engine.model):
+            if own_files := files_beside_weights(engine.model):
                 registered = {"megatrain.model": Files(own_files).state_dict()} | registered
             state["aliases"] = {"model": self._aliases()}
             state["config"] = engine.config.to_dict()
@@ -161,7 +163,7 @@ class Checkpoints:
         }
 
     def _files(self) -> dict[str, bytes]:
-        files = _model_files(self._engine.model)
+        files = files_beside_weights(self._engine.model)
         for holder in self.registered.values():
             if isinstance(holder, Files):
                 files |= holder.files
@@ -170,11 +172,3 @@ class Checkpoints:
 
 def _prefixed(part: str, pieces: Iterable[Piece]) -> Iterator[Piece]:
     return (replace(piece, name=f"{part}/{piece.name}") for piece in pieces)
-
-
-def _model_files(model: Any) -> dict[str, bytes]:
-    """With its config beside them, a Hugging Face model's weights are a folder that it loads."""
-    config: Any = getattr(model, "config", None)
-    if not hasattr(config, "to_json_string"):
-        return {}
-    return {"config.json": config.to_json_string().encode()}

@@ -130,14 +130,17 @@ class Weights:
 
     def pieces(self, unique: bool) -> Iterator[Piece]:
         """Live master weights and persistent buffers. With `unique`, each is on just one rank."""
-        sharded = self._replica.stage > 0
         for bucket in self._replica.buckets:
             shard = bucket.shard
             master = self._optimizer.master(shard) if bucket.trainable else shard.weights
-            for part in shard.segments:
-                if not unique or optim.owns(part.record, self._topology, sharded):
-                    yield from part.record.pieces(part.of(master), part.start)
+            yield from self._pieces_of(bucket, master, unique)
         yield from self._buffer_pieces(unique)
+
+    def gradient_pieces(self) -> Iterator[Piece]:
+        """Between backward and the update: the step's gradients, each piece on just one rank."""
+        for bucket in self._replica.buckets:
+            if bucket.shard.gradients is not None:
+                yield from self._pieces_of(bucket, bucket.shard.gradients, unique=True)
 
     def refresh(self) -> None:
         """Collective. After writing to `pieces`, make the model compute with the new values."""
@@ -148,8 +151,17 @@ class Weights:
 
     def whole(self) -> dict[str, Tensor]:
         """Collective. The model's state on rank 0's CPU, and nothing on other ranks."""
-        world, whole = self._topology.world, {}
-        mine = list(self.pieces(unique=True))
+        whole = self.gathered(self.pieces(unique=True))
+        if self._topology.rank != 0:
+            return {}
+        for record in self.records:
+            tensor = whole.setdefault(record.name, torch.empty(record.shape))  # If of size 0.
+            whole |= dict.fromkeys(record.names, tensor)
+        return {name: whole[name] for name in self._state_names if name in whole} | whole
+
+    def gathered(self, pieces: Iterable[Piece]) -> dict[str, Tensor]:
+        """Collective. On rank 0's CPU, the whole tensors that the ranks' pieces make up."""
+        world, whole, mine = self._topology.world, {}, list(pieces)
         for rank, count in enumerate(world.all_gather_json(len(mine))):
             for index in range(count if world.rank in (0, rank) else 0):
                 heartbeat.beat()
@@ -159,12 +171,12 @@ class Weights:
                     if piece.name not in whole:
                         whole[piece.name] = torch.empty(piece.shape, dtype=piece.tensor.dtype)
                     whole[piece.name][piece.box] = piece.tensor
-        if world.rank != 0:
-            return {}
-        for record in self.records:
-            tensor = whole.setdefault(record.name, torch.empty(record.shape))  # If of size 0.
-            whole |= dict.fromkeys(record.names, tensor)
-        return {name: whole[name] for name in self._state_names if name in whole} | whole
+        return whole
+
+    def _pieces_of(self, bucket: Bucket, flat: Tensor, unique: bool) -> Iterator[Piece]:
+        for part in bucket.shard.segments:
+            if not unique or optim.owns(part.record, self._topology, self._replica.stage > 0):
+                yield from part.record.pieces(part.of(flat), part.start)
 
     def _pass_to_rank_0(self, piece: Piece | None, sender: int) -> Piece | None:
         world = self._topology.world

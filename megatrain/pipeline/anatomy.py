@@ -93,7 +93,7 @@ class Anatomy:
     def __init__(self, model: nn.Module, blocks: str | Sequence[str] | None) -> None:
         self.model, self.modules = model, list(model.modules())
         names = _likely_lists(model) if blocks is None else blocks
-        lists = [
+        self.lists = lists = [
             _block_list(model, name) for name in ([names] if isinstance(names, str) else names)
         ]
         self.blocks = [b for listed in lists for b in listed._modules.values() if b is not None]

@@ -1,5 +1,6 @@
 """What a call leaves behind besides its result: attributes, buffers, items in its arguments."""
 
+import contextvars
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -29,6 +30,7 @@ class Effects:
     def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         passed = enumerate((*args, *kwargs.values()))
         found = [(f"argument {i}", value) for i, value in passed if isinstance(value, list | dict)]
+        found += collectors()
         for path, part in module.named_modules():
             found.append((path, vars(part)))
             found += [(f"{path}.{n}", v) for n, v in _notes(part) if n not in _REGISTRIES]
@@ -81,6 +83,15 @@ class Effects:
         now, before = self._containers[name], self._before[name]
         kept = len(now) >= len(before) and all(a is b for a, b in zip(now, before, strict=False))
         return now[len(before) if kept else 0 :]
+
+
+def collectors() -> list[tuple[str, Any]]:
+    """Lists in context variables: there transformers' hooks gather router logits and the like."""
+    found = []
+    for variable, held in contextvars.copy_context().items():
+        inside = held.items() if type(held) is dict and len(held) <= _MOST_NOTES else [("", held)]
+        found += [(f"context {variable.name} {key}", v) for key, v in inside if type(v) is list]
+    return found
 
 
 def _notes(module: nn.Module) -> list[tuple[str, Any]]:

@@ -17,7 +17,7 @@ from megatrain import trees
 from megatrain.absent import Absent, AbsentRead
 from megatrain.errors import UserError
 from megatrain.pipeline.anatomy import Anatomy, Run, Unit
-from megatrain.pipeline.effects import Effects, Switches, attributes_restored
+from megatrain.pipeline.effects import Effects, Switches, attributes_restored, collectors
 from megatrain.pipeline.outlines import HIDDEN_PATH, outline_of
 from megatrain.pipeline.route import Call, Outline, Result, Route, Unsendable
 from megatrain.pipeline.tracker import Tracker, memory
@@ -148,7 +148,8 @@ class _Rehearsal(Run):
         origins = [self.tracker.origins(known.whole(t)) for t in trees.tensors((args, kwargs))]
         needs = known.weights[unit].union(*filter(None, origins))
         described = trees.describe((args, kwargs), other=lambda value: type(value).__name__)
-        arguments = (described, tuple(each is None for each in origins))
+        collecting = tuple(name for name, _ in collectors())
+        arguments = (described, tuple(each is None for each in origins), collecting)
         # Blocks that are built alike, and have given the same shapes before, share their answers.
         outline = known.outlines.get((known.kinds.get((unit, unit.module.training)), arguments))
         if outline is None or not self.trusting:

@@ -2,7 +2,7 @@
 
 # Importing these two registers their rules.
 from megatrain.tensor_parallel import layers, rules  # noqa: F401
-from megatrain.tensor_parallel.plan import apply_plan, check_replicas
+from megatrain.tensor_parallel.plan import apply_plan, check_replicas, gathered_outputs
 from megatrain.tensor_parallel.sharded import Sharded, local, whole
 
-__all__ = ["Sharded", "apply_plan", "check_replicas", "local", "whole"]
+__all__ = ["Sharded", "apply_plan", "check_replicas", "gathered_outputs", "local", "whole"]

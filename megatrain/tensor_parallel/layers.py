@@ -47,6 +47,7 @@ def _column_input(x: Tensor, context: Context) -> Tensor:
     if last and last[0]() is part and last[1] == state:
         return last[2]
     if isinstance(x, Sharded):
+        x.sharding.note_gathering("the next column layer")
         shared = gather_and_share(x.sharding, part)
     else:
         shared = share(context.group, x)
@@ -74,7 +75,10 @@ def _linear(func: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     context, features = weight.sharding.context, weight.sharding.moved(-1)
     if weight.sharding.dim == -2:
         shared = _column_input(x, context)
-        return wrap(F.linear(shared, local(weight), operand(bias, features)), features)
+        return wrap(
+            F.linear(shared, local(weight), operand(bias, features)),
+            features._replace(computed=True),
+        )
     result = _add_up_rows(F.linear(part_of(x, features), local(weight)), context)
     return result if bias is None else result + bias.to(result.dtype)
 

@@ -25,6 +25,7 @@ class Context:
     sequence_parallel: bool = False
     last_column_input: tuple[Any, ...] | None = None
     reported: set[str] = field(default_factory=set)
+    gathered: dict[str, str] = field(default_factory=dict)
 
     def forget_input(self, *_: object) -> None:
         self.last_column_input = None
@@ -34,15 +35,23 @@ class Layout(NamedTuple):
     """Rank `owners[i]` holds index i of `dim`, and every rank holds some.
 
     `dim` counts from the end, as broadcasting does. `tokens` marks sequence parallelism's split.
+    `layer` names the column layer whose weight this is, or, if `computed`, whose output.
     """
 
     context: Context
     dim: int
     owners: bytes
     tokens: bool = False
+    layer: str = ""
+    computed: bool = False
 
     def moved(self, dim: int, owners: bytes | None = None) -> "Layout":
-        return Layout(self.context, dim, owners or self.owners, self.tokens)
+        return Layout(self.context, dim, owners or self.owners, *self[3:])
+
+    def note_gathering(self, operation: str) -> None:
+        """A column's output is meant to stay split until a row layer takes it."""
+        if self.layer and self.computed:
+            self.context.gathered.setdefault(self.layer, operation)
 
     def held(self, start: int = 0, stop: int | None = None) -> int:
         """How many of the indices in [start, stop) this rank holds."""

@@ -15,6 +15,7 @@ from megatrain.tensor_parallel.sharded import local, wrap
 from megatrain.topology import Group, Split
 
 _STYLE = re.compile(r"column|row|qkv|vocabulary|fused:\s*[1-9]\d*(\s*,\s*[1-9]\d*)+")
+_CONTEXT = "_megatrain_context"
 _HEAD_COUNTS = """num_heads num_attention_heads n_heads n_head heads num_key_value_heads
     num_kv_heads n_kv_heads"""
 
@@ -41,7 +42,7 @@ def apply_plan(
     for name, style in styles.items():
         for parameter, layout in _layouts(name, model.get_submodule(name), style, context).items():
             other, before = layouts.setdefault(parameter, (name, layout))
-            if before != layout:
+            if before[1:3] != layout[1:3]:
                 raise UserError(
                     f"'{other}' ({styles[other]}) and '{name}' ({style}) share a weight, which "
                     "shard would split in two ways. Give them the same style."
@@ -60,9 +61,15 @@ def apply_plan(
         }:
             kind = type(module)
             module.__class__ = type(
-                kind.__name__, (kind,), {**views, "__module__": kind.__module__}
+                kind.__name__, (kind,), {**views, "__module__": kind.__module__, _CONTEXT: context}
             )
     return splits
+
+
+def gathered_outputs(model: nn.Module) -> dict[str, str]:
+    """The column layers whose outputs have had to be gathered on this rank, and for what."""
+    contexts = (getattr(type(module), _CONTEXT, None) for module in model.modules())
+    return next((context.gathered for context in contexts if context), {})
 
 
 def _as_whole(name: str, layout: Layout) -> property:
@@ -91,15 +98,23 @@ def _match(model: nn.Module, shard: Mapping[str, str]) -> dict[str, str]:
         if not names:
             near = difflib.get_close_matches(pattern, list(modules), n=1, cutoff=0)
             raise UserError(f"'{pattern}' in shard matches no module. The nearest is '{near[0]}'.")
-        for name in names:
-            while f"{name}.base_layer" in modules:  # An adapter from peft stays whole.
-                name += ".base_layer"
+        for name in (layer for each in names for layer in _layers_in(each, style, modules)):
             _output_dim(name, modules[name], style)
             if styles.setdefault(name, style) != style:
                 raise UserError(
                     f"shard makes '{name}' both {styles[name]} and {style}. Narrow '{pattern}'."
                 )
     return styles
+
+
+def _layers_in(name: str, style: str, modules: Mapping[str, nn.Module]) -> list[str]:
+    """Where peft has wrapped a layer: that layer, and LoRA's matrices on the side that is split."""
+    if f"{name}.base_layer" not in modules:
+        return [name]
+    side = f"{name}.lora_{'A' if style == 'row' else 'B'}"
+    adapters = modules[side].named_children() if side in modules else ()
+    base = _layers_in(f"{name}.base_layer", style, modules)
+    return base + [f"{side}.{key}" for key, layer in adapters if isinstance(layer, nn.Linear)]
 
 
 def _output_dim(name: str, module: nn.Module, style: str) -> int:
@@ -141,7 +156,8 @@ def _split_dim(name: str, module: nn.Module, style: str) -> tuple[int, list[int]
 def _layouts(name: str, module: nn.Module, style: str, context: Context) -> dict[Any, Layout]:
     dim, lengths = _split_dim(name, module, style)
     owners = b"".join(deal(length, context.group.size) for length in lengths)
-    layouts = {module._parameters["weight"]: Layout(context, dim, owners)}
+    layer = "" if style in ("row", "vocabulary") else name
+    layouts = {module._parameters["weight"]: Layout(context, dim, owners, layer=layer)}
     if style != "row" and (bias := module._parameters.get("bias")) is not None:
         layouts[bias] = Layout(context, -1, owners)
     return layouts

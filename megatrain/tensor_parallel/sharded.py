@@ -178,7 +178,11 @@ def lies_as(tensor: Any, layout: Layout) -> bool:
 
 def part_of(tensor: Tensor, layout: Layout) -> Tensor:
     """This rank's part under `layout`, however `tensor` is held now."""
-    return local(tensor) if lies_as(tensor, layout) else take(layout, whole(tensor))
+    if lies_as(tensor, layout):
+        return local(tensor)
+    if isinstance(tensor, Sharded):
+        tensor.sharding.note_gathering("a tensor that is split in another way")
+    return take(layout, whole(tensor))
 
 
 def mutates(func: Any, kwargs: dict[str, Any]) -> bool:
@@ -200,6 +204,7 @@ def _run_whole(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     bases = [leaf._base for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
     for key, tensor in split.items():
         copy, layout = gathered[key], tensor.sharding
+        layout.note_gathering(f"'{name}'")
         if not layout.tokens and name not in layout.context.reported:
             layout.context.reported.add(name)
             logging.getLogger("megatrain").info("'%s' gathers a tensor-parallel tensor", name)
