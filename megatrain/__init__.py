@@ -8,9 +8,10 @@ if TYPE_CHECKING:
     from megatrain.engine import Engine, log
     from megatrain.errors import UserError
     from megatrain.trainer import Trainer
+    from megatrain.verification import verify
 
 __version__ = "0.1.0"
-__all__ = ["Config", "Engine", "Section", "Trainer", "UserError", "log"]
+__all__ = ["Config", "Engine", "Section", "Trainer", "UserError", "log", "verify"]
 
 # Names load on first use, so that the command line and the launcher never wait for torch.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "Trainer": "trainer",
     "UserError": "errors",
     "log": "engine",
+    "verify": "verification",
 }
 
 if not TYPE_CHECKING:  # a type checker would take every misspelt name for one of these

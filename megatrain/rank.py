@@ -59,6 +59,12 @@ def run_in_place(config: "Config", arguments: Sequence[str]) -> None:
 
 
 def _run(script: str | None, arguments: Sequence[str]) -> None:
+    from megatrain.config.environment import VERIFY_VARIABLE
+
+    if request := os.environ.pop(VERIFY_VARIABLE, None):
+        from megatrain.verification.command import run_verified
+
+        run_verified(lambda: _run(script, arguments), **json.loads(request))
     if script is None:
         from megatrain import workloads
         from megatrain.config import Config

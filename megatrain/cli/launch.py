@@ -5,31 +5,46 @@ from typing import Any
 
 import click
 
-from megatrain.cli.options import config_options, load_config
+from megatrain.cli.options import Command, config_options, load_config
 from megatrain.errors import UserError
+
+_OPTIONS = (
+    config_options,
+    click.argument("arguments", metavar="[-- SCRIPT_ARGS...]", nargs=-1, type=click.UNPROCESSED),
+    click.option("--hostsfile", "--hostfile", metavar="FILE", help="The hosts, one on each line."),
+    click.option(
+        "--include",
+        metavar="HOSTS",
+        multiple=True,
+        help="Use only these hosts or devices, such as node[1-4] or node1:0,1. Repeatable.",
+    ),
+    click.option("--exclude", metavar="HOSTS", multiple=True, help="Leave these out. Repeatable."),
+)
+
+
+def launch_options(command: Command) -> Command:
+    """Give a command the parameters that `start` takes."""
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
 
 
 @click.command()
-@config_options
-@click.argument("arguments", metavar="[-- SCRIPT_ARGS...]", nargs=-1, type=click.UNPROCESSED)
-@click.option("--hostsfile", "--hostfile", metavar="FILE", help="The hosts, one on each line.")
-@click.option(
-    "--include",
-    metavar="HOSTS",
-    multiple=True,
-    help="Use only these hosts or devices, such as node[1-4] or node1:0,1. Repeatable.",
-)
-@click.option("--exclude", metavar="HOSTS", multiple=True, help="Leave these out. Repeatable.")
+@launch_options
 @click.option("--dry-run", is_flag=True, help="Print the ranks and the commands; start nothing.")
-def launch(
+def launch(**job: Any) -> None:
+    """Run the job that CONFIG describes, here or on a cluster."""
+    start(**job)
+
+
+def start(
     arguments: tuple[str, ...],
     hostsfile: str | None,
     include: tuple[str, ...],
     exclude: tuple[str, ...],
-    dry_run: bool,
+    dry_run: bool = False,
     **source: Any,
 ) -> None:
-    """Run the job that CONFIG describes, here or on a cluster."""
     from megatrain import rank
     from megatrain.config.environment import is_started_as_rank
     from megatrain.launch.dry_run import describe

@@ -10,6 +10,9 @@ from megatrain.errors import UserError
 CONFIG_VARIABLE = "MEGATRAIN_CONFIG"
 """Set by `megatrain launch`: the path of a private JSON file with the job's config."""
 
+VERIFY_VARIABLE = "MEGATRAIN_VERIFY"
+"""Set by `megatrain verify`: its options, as JSON."""
+
 _SUFFIXES = (".yml", ".yaml", ".json")
 
 

@@ -1,0 +1,43 @@
+"""A rank of `megatrain verify`: the script or workload runs as ever, on a verifying engine."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import megatrain
+from megatrain.engine import StepResult
+from megatrain.errors import UserError
+from megatrain.verification.engine import VerifyingEngine
+
+_MOST_SKIPPED = 50  # A loss scale may need many steps to come down.
+
+
+def run_verified(job: Callable[[], None], steps: int, blocks: int | None, count: bool) -> NoReturn:
+    engines: list[VerifyingEngine] = []
+
+    class Engine(VerifyingEngine):
+        keep_blocks, check_count = blocks, count
+
+        def train_step(self, batch: Any) -> StepResult:
+            engines[:] = [self]
+            result = super().train_step(batch)
+            if self.steps_checked == steps or self.global_step >= steps + _MOST_SKIPPED:
+                _finish(engines)
+            return result
+
+    for module in (megatrain, megatrain.engine):
+        vars(module)["Engine"] = Engine
+    job()
+    _finish(engines)
+
+
+def _finish(engines: list[VerifyingEngine]) -> NoReturn:
+    if not engines or not engines[0].steps_checked:
+        raise UserError(
+            "The job made no update through a megatrain.Engine, so there is nothing to verify. "
+            "Check that it trains, and that trainer.train_iterations is not 0."
+        )
+    (engine,) = engines
+    if engine.is_main:
+        print(f"\n{engine.report}", flush=True)
+    engine.topology.world.barrier()
+    raise SystemExit(int(engine.is_main and bool(engine.report.problems)))

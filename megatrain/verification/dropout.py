@@ -1,0 +1,36 @@
+"""Turns off every kind of torch's dropout, and leaves the model in training mode."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
+
+from megatrain.kernels import TunedPath
+
+_LAYERS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout)
+# Each function's rate: its name, and the places among the arguments where it may stand.
+_RATES: dict[Any, tuple[str, tuple[int, ...]]] = {
+    **dict.fromkeys((*_LAYERS, F.feature_alpha_dropout), ("p", (1,))),
+    **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), ("dropout", (5, 6))),
+    F.scaled_dot_product_attention: ("dropout_p", (4,)),
+    F.multi_head_attention_forward: ("dropout_p", (10,)),
+}
+
+
+class NoDropout(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, (name, places) = kwargs or {}, _RATES.get(func, ("", ()))
+        rates = [at for at in places if at < len(args) and type(args[at]) is float and args[at]]
+        if not (rates or kwargs.get(name)):
+            return self._go_on(func, types, args, kwargs)
+        args = [0.0 if at in rates else value for at, value in enumerate(args)]
+        with self:  # A new call, so that a split tensor's own rule sees the new rate too.
+            return func(*args, **{key: 0.0 if key == name else kwargs[key] for key in kwargs})
+
+    def _go_on(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)
+
+
+class TunedPathWithoutDropout(NoDropout, TunedPath):
+    _go_on = TunedPath.__torch_function__

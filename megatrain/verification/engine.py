@@ -1,0 +1,206 @@
+"""An engine whose every training step is checked."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from fnmatch import filter as matching
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from megatrain import deferred, tensor_parallel
+from megatrain.config import Config
+from megatrain.data import MicroBatches, split_batch
+from megatrain.engine import Engine, Loader, StepResult
+from megatrain.engine.loader import geometry
+from megatrain.optim import Optimizer, Update
+from megatrain.pipeline.effects import BufferCopies
+from megatrain.topology import Topology
+from megatrain.verification.checks import Checks, Step
+from megatrain.verification.dropout import TunedPathWithoutDropout
+from megatrain.verification.plain import Part, Plain
+from megatrain.verification.report import Report
+from megatrain.verification.trimming import keep_first_blocks
+
+# The run leaves nothing behind, and spends no time on evaluation.
+_UNSET = """save_dir save_interval save_interval_epochs save_interval_minutes best_metric best_mode
+    eval_interval eval_interval_epochs max_seconds"""
+_QUIET: dict[str, dict[str, Any]] = {
+    "trainer": dict.fromkeys(_UNSET.split())
+    | {"load_context": False, "load_optimizer_states": False, "dataloader_num_workers": 0},
+    "logger": {"log_dir": None, "use_tensorboard": False, "use_wandb": False},
+}
+_FOR_WORKERS = ("num_workers", "prefetch_factor", "persistent_workers", "multiprocessing_context")
+
+
+@dataclass
+class _Collating:
+    """Keeps the samples behind the latest micro-batches."""
+
+    collate: Callable[[list[Any]], Any]
+    samples: list[Any] = field(default_factory=list)
+
+    def __call__(self, samples: list[Any]) -> Any:
+        self.samples += samples
+        return self.collate(samples)
+
+
+class VerifyingEngine(Engine):
+    """Rank 0 also holds the model whole. Only its `report` is filled in."""
+
+    _tuned_path = TunedPathWithoutDropout
+    keep_blocks: int | None = None
+    check_count = True
+
+    def __init__(self, model: Any, loss: Any, config: Config, **options: Any) -> None:
+        blocks, config = options.get("blocks"), _changed(config, _QUIET)
+        if self.keep_blocks:
+            model, config, options = _trimmed(model, config, options, self.keep_blocks)
+        whole = copy.deepcopy(model) if isinstance(model, nn.Module) else None
+        super().__init__(model, loss, config, **options)
+        sizes, precision = self.config.topology, str(self.config.training.precision)
+        self.report = Report(
+            f"Tensor {sizes.model_parallel_size} x pipeline {sizes.pipe_parallel_size} x data "
+            f"{sizes.data_parallel_size}",
+            precision,
+        )
+        if self.keep_blocks:
+            self.report.notes["blocks"] = f"Only the first {self.keep_blocks} blocks were kept."
+        self.steps_checked = 0
+        self._plan_is_given = options.get("shard") is not None
+        self._collating: _Collating | None = None
+        self._checks: Checks | None = None
+        if self.is_main:
+            whole = deferred.build(model, config.trainer.seed)[0] if whole is None else whole
+            dtype = torch.promote_types(getattr(torch, precision), torch.float32)
+            rules = self._plain_optimizer(options)
+            plain = Plain(whole, loss, options.get("count"), blocks, rules, dtype, self.device)
+            self._checks = Checks(plain, self.report)
+
+    def loader(self, dataset: Any, **options: Any) -> Loader:
+        self._collating = _Collating(options.get("collate_fn") or default_collate)
+        kept = {key: v for key, v in options.items() if key not in _FOR_WORKERS}
+        return super().loader(dataset, **kept | {"collate_fn": self._collating})
+
+    def train_step(self, batch: Any) -> StepResult:
+        step, checks = split_batch(batch, geometry(self)), self._checks
+        address, number = self._address(self.global_step), self.global_step + 1
+        parts, state = self._all_parts(step, address), self.full_state_dict()
+        if checks:
+            checks.plain.adopt(state, self.model)
+            checks.plain.optimizer.total_steps = self.optimizer.total_steps
+        del state
+        if not self.steps_checked:
+            with self._catching(update=False) as first, BufferCopies(self.model.modules()).in_use():
+                self._stepper.train(step, address, number)
+        with self._catching(update=True) as gradients:
+            result = super().train_step(step)
+        state = self.full_state_dict()
+        samples = self._collating.samples if self._collating else []
+        if result.skipped:
+            self.report.notes["skipped"] = "Steps that made no update are left out."
+        elif checks:
+            if not self.steps_checked:
+                checks.repeats(parts[0], gradients, first)
+            if self.check_count:
+                checks.count(parts, samples, self._collating and self._collating.collate)
+            checks.step(Step(number, parts, result, gradients, state))
+        samples.clear()
+        self.steps_checked += not result.skipped
+        self._check_plan()
+        return result
+
+    def save(self, folder: str | os.PathLike[str], *, wait: bool = True) -> Path:
+        return Path(folder, f"global_step{self.global_step}")
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        pass
+
+    def load(self, folder: str | os.PathLike[str], model_only: bool = False) -> Path:
+        return super().load(folder, model_only=True)
+
+    def _plain_optimizer(self, options: dict[str, Any]) -> Optimizer:
+        settings = self.config.optimizer
+        simple = {
+            "zero_stage": 0,
+            "backend": "torch",
+            "offload": type(settings.offload)(),
+            "loss_scaler": type(settings.loss_scaler)(enable=False),
+        }
+        return Optimizer(
+            _changed(self.config, {"optimizer": simple}),
+            Topology({"pipe": 1, "data": 1, "tensor": 1}, 0, self.device),
+            custom=options.get("optimizer"),
+            schedule=options.get("schedule"),
+        )
+
+    def _all_parts(self, step: MicroBatches, address: tuple[object, ...]) -> list[Part]:
+        """On rank 0, every replica's micro-batches in their order."""
+        topology = self.topology
+        found = list(zip(step.indices, step.batches, step.sizes, strict=True))
+        if topology.data.size > 1 and topology.pipe.rank == topology.tensor.rank == 0:
+            found = [each for own in topology.data.all_gather_trees(found) for each in own]
+        in_order = sorted(found, key=lambda each: each[0])
+        return [Part(batch, size, (*address, index)) for index, batch, size in in_order]
+
+    @contextmanager
+    def _catching(self, update: bool) -> Iterator[dict[str, Tensor]]:
+        """Gives rank 0 the whole gradients of the step within, before they are used up."""
+        gradients: dict[str, Tensor] = {}
+        real = self.optimizer.step
+
+        def step(norm: float, *rest: Any) -> Update:
+            whole = self.weights.gathered(self.weights.gradient_pieces())
+            gradients.update({n: g.div_(self.optimizer.loss_scale) for n, g in whole.items()})
+            return real(norm, *rest) if update else Update(True, norm, 0.0)
+
+        with patch.object(self.optimizer, "step", step):
+            yield gradients
+
+    def _check_plan(self) -> None:
+        """A wrong plan gives the right gradients, by gathering what it was meant to split."""
+        found = self.topology.world.all_gather_json(tensor_parallel.gathered_outputs(self.model))
+        for layer, operation in [pair for own in found for pair in own.items()][:1]:
+            findings = self.report.problems if self._plan_is_given else self.report.notes
+            findings.setdefault(
+                "plan",
+                f"the tensor plan splits the outputs of {layer}, but {operation} has to gather "
+                "them again. Follow it with a `row` layer; for joined outputs use `qkv` or "
+                "`fused`; or, if they are meant to be gathered, `vocabulary`.",
+            )
+
+
+def _changed(config: Config, changes: dict[str, dict[str, Any]]) -> Config:
+    if not isinstance(config, Config):
+        return config  # The engine says what is wrong with it.
+    sections = {name: getattr(config, name).model_copy(update=c) for name, c in changes.items()}
+    return config.model_copy(update=sections)
+
+
+def _trimmed(
+    model: Any, config: Config, options: dict[str, Any], most: int
+) -> tuple[Any, Config, dict[str, Any]]:
+    def build() -> nn.Module:
+        whole = model if isinstance(model, nn.Module) else model()
+        return keep_first_blocks(whole, options.get("blocks"), most)
+
+    outline = build() if isinstance(model, nn.Module) else deferred.build(build, 0)[0]
+    names = [name for name, _ in outline.named_modules(remove_duplicate=False)]
+    if options.get("shard"):
+        options = options | {
+            "shard": {p: s for p, s in options["shard"].items() if matching(names, p)}
+        }
+    changes: dict[str, dict[str, Any]] = {
+        "topology": {
+            "layers_per_stage": None,
+            "pipe_parallel_size": config.topology.pipe_parallel_size,
+        },
+        "trainer": {"allowed_unexpected_keys_in_checkpoint": ("",)},
+    }
+    return outline if outline is model else build, _changed(config, changes), options
