@@ -1,19 +1,29 @@
+import difflib
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[1]
+LOOP = ROOT / "examples/plain_loop"
 
 
-def test_the_readmes_script_learns_with_the_readmes_config(tmp_path):
-    readme = (ROOT / "README.md").read_text()
-    for language, name in [("python", "train.py"), ("yaml", "config.yml")]:
-        (tmp_path / name).write_text(re.search(f"```{language}\n(.*?)```", readme, re.S)[1])
-    command = [sys.executable, "-m", "megatrain", "launch", "config.yml"]
-    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=120)
-    losses = [float(line.split()[-1]) for line in output.splitlines()]
+@pytest.mark.parametrize("command", ["before.py", "-m megatrain launch config.yml"])
+def test_the_plain_loop_learns_before_and_after(command):
+    line = [sys.executable, *command.split()]
+    losses = list(map(float, subprocess.check_output(line, cwd=LOOP, timeout=120).split()))
     assert len(losses) == 32 and losses[-1] < losses[0] / 2
+
+
+def test_the_readme_shows_that_change_and_its_config():
+    readme = (ROOT / "README.md").read_text()
+    before, after = ((LOOP / name).read_text().splitlines() for name in ("before.py", "after.py"))
+    shown = re.search("```diff\n(.*?)```", readme, re.S)[1].splitlines()
+    changes = [line[0] + line[2:] for line in difflib.ndiff(before, after) if line[0] in "+-"]
+    assert sorted(line for line in shown if line[:1] in ("+", "-")) == sorted(changes)
+    assert (LOOP / "config.yml").read_text() in readme
 
 
 def test_links_between_the_pages_lead_somewhere():

@@ -1,0 +1,3 @@
+runner: {script: after.py}
+topology: {pipe_parallel_size: 2, data_parallel_size: 2, global_batch_size: 32, micro_batch_size: 4}
+learning_rate_scheduler: {learning_rate: 0.01, learning_rate_decay_style: constant}
