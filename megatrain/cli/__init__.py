@@ -8,6 +8,7 @@ from megatrain import __version__
 from megatrain.cli.check import check
 from megatrain.cli.export import export
 from megatrain.cli.launch import launch
+from megatrain.cli.plan import plan
 from megatrain.cli.prepare import prepare
 from megatrain.cli.verify import verify
 from megatrain.errors import UserError
@@ -28,6 +29,7 @@ def commands() -> None:
 commands.add_command(check)
 commands.add_command(export)
 commands.add_command(launch)
+commands.add_command(plan)
 commands.add_command(prepare)
 commands.add_command(verify)
 

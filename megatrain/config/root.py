@@ -15,6 +15,7 @@ from megatrain.config.logger import LoggerConfig
 from megatrain.config.messages import explain
 from megatrain.config.optimizer import OptimizerConfig
 from megatrain.config.overrides import merged, parse_override, respelled, split_preset
+from megatrain.config.profiler import ProfilerConfig
 from megatrain.config.runner import RunnerConfig
 from megatrain.config.scheduler import SchedulerConfig
 from megatrain.config.section import Section
@@ -39,6 +40,7 @@ class Config(Section):
     training: TrainingConfig = TrainingConfig()
     trainer: TrainerConfig = TrainerConfig()
     logger: LoggerConfig = LoggerConfig()
+    profiler: ProfilerConfig = ProfilerConfig()
 
     workload: str | None = None
     """The built-in job to run, in place of `runner.script`."""
@@ -140,6 +142,17 @@ class Config(Section):
             raise ValueError(
                 f"optimizer.backend {self.optimizer.backend} has no float64 kernels. "
                 "Set it to auto, or change training.precision."
+            )
+        if self.training.compile and self.topology.activation_checkpointing_type == "attention":
+            raise ValueError(
+                "with training.compile, the compiler decides what attention keeps. Set "
+                "topology.activation_checkpointing_type to disabled or every_layer."
+            )
+        first, last = self.profiler.profile_start_at_step, self.trainer.train_iterations
+        if self.profiler.profile_steps and last is not None and first > last:
+            raise ValueError(
+                f"profiler.profile_start_at_step is {first}, but the run ends at step {last}. "
+                "Lower it."
             )
         self._check_workload()
         return self

@@ -15,3 +15,6 @@ class TrainingConfig(Section):
 
     precision: Literal["float32", "bfloat16", "float16", "float64"] | None = None
     """The dtype of compute. Default: float32 on a CPU, bfloat16 on a GPU that has it."""
+
+    compile: bool = False
+    """Run each block through `torch.compile`."""

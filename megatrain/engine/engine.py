@@ -24,6 +24,7 @@ from megatrain.engine.weights import Weights, make_slots
 from megatrain.errors import UserError
 from megatrain.optim import Optimizer
 from megatrain.pipeline import Anatomy, Layout, Pipeline, Stage
+from megatrain.profiling import Profiler
 from megatrain.topology import Topology, default_device, world_size
 
 
@@ -84,16 +85,18 @@ class Engine:
         slots = make_slots(anatomy, splits, dtype, self.device)
         self.optimizer = Optimizer(config, topology, custom=optimizer, schedule=schedule)
         self.optimizer.check(slot.record for slot in slots)
+        tuned = self._tuned_path(replica.sinks, dtype, may_defer, self.optimizer.backend == "apex")
         stage = Stage(
             anatomy,
             layout,
             self.device,
             replica,
-            self._tuned_path(replica.sinks, dtype, may_defer, self.optimizer.backend == "apex"),
+            tuned,
             sizes.activation_checkpointing_type,
             sizes.activation_checkpointing_interval,
             tensor_parallel.whole,
             tensor_parallel.local,
+            _compiler(tuned) if config.training.compile else None,
         )
         records = {id(p): s.record for s in slots for p in (s.parameter, s.stand_in)}
         pipeline = Pipeline(stage, topology, records)
@@ -104,13 +107,16 @@ class Engine:
             kernels.keep_freed_memory()
         self._stepper = Stepper(loss, count, pipeline, replica, self.optimizer, self.weights, dtype)
         self.checkpoints = Checkpoints(self)
+        self._profiler = Profiler(config, topology)
         if self.is_main and topology.pipe.size > 1:
             logging.getLogger("megatrain").info("Pipeline: %s", layout)
 
     def train_step(self, batch: Any) -> StepResult:
         """One update, from a whole global batch, a list of micro-batches, or what `loader` gave."""
         step = split_batch(batch, geometry(self))
-        result = self._stepper.train(step, self._address(self.global_step), self.global_step + 1)
+        number = self.global_step + 1
+        with self._profiler.step(number, self.optimizer.total_steps):
+            result = self._stepper.train(step, self._address(self.global_step), number)
         self.global_step += 1
         self.data_position = step.position or self.data_position
         return result
@@ -180,6 +186,12 @@ class Engine:
 
     def _address(self, *keys: object) -> tuple[object, ...]:
         return (self.config.trainer.seed, *keys)
+
+
+def _compiler(tuned: kernels.TunedPath) -> Callable[..., Any]:
+    from megatrain.kernels.compiled import Compiler  # It takes seconds to import.
+
+    return Compiler(tuned, tensor_parallel.Sharded)
 
 
 def _with_precision(config: Config, device: torch.device) -> Config:

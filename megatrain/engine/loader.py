@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from megatrain import timeline
 from megatrain.data import BatchGeometry, MicroBatches, TrainLoader, one_pass
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ class Loader:
         loader, trainer = self._from_here(), self._engine.config.trainer
         if trainer.train_iterations is None and trainer.train_epochs is not None:
             self._engine.optimizer.total_steps = loader.total_steps
-        return iter(loader)
+        return _timed(iter(loader))
 
     def _from_here(self) -> TrainLoader:
         engine, trainer = self._engine, self._engine.config.trainer
@@ -45,6 +46,15 @@ class Loader:
             skip_steps=trainer.skip_steps,
             **_options(engine, self.options),
         )
+
+
+def _timed(steps: Iterator[MicroBatches]) -> Iterator[MicroBatches]:
+    while True:
+        with timeline.span("data"):
+            step = next(steps, None)
+        if step is None:
+            return
+        yield step
 
 
 def each_sample_once(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatrain import rng, tensor_parallel, trees
+from megatrain import rng, tensor_parallel, timeline, trees
 from megatrain.data import MicroBatches
 from megatrain.data_parallel import Replica
 from megatrain.engine import objective
@@ -72,13 +72,16 @@ class Stepper:
         unused = [
             r for b in self._replica.buckets for r in b.records if r not in self._replica.used
         ]
-        entries: list[tuple[str, Any, float]] = [("norm", self._optimizer.squared_norm(), 1.0)]
+        with timeline.span("optimizer", "gradient norm"):
+            entries: list[tuple[str, Any, float]] = [("norm", self._optimizer.squared_norm(), 1.0)]
         entries += [(f"unused/{record.name}", 1.0, 1.0) for record in unused if record.trainable]
-        sums = self._add_up(step, turns, counts, totals, entries)
+        with timeline.span("totals"):
+            sums = self._add_up(step, turns, counts, totals, entries)
         if not self._checked:
             self._checked = True
             self._require_same_losses(turns)
-        return self._update(sums, number, step.samples, max(totals.values()))
+        with timeline.span("optimizer", "update"):
+            return self._update(sums, number, step.samples, max(totals.values()))
 
     def evaluate(
         self, method: str, step: MicroBatches, address: tuple[object, ...]

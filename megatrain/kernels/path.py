@@ -74,6 +74,20 @@ class TunedPath(TorchFunctionMode):
             self._backward.waiting.clear()
         return deferred
 
+    def add_weight_gradient(self, weight: Tensor, gradient: Tensor, rows: Tensor) -> None:
+        """For compiled code, which may use its buffers again before deferred work reads them."""
+        if weight.requires_grad and self._backward.running:
+            copy = Tensor.clone if self._backward.deferred is not None else Tensor.detach
+            self._backward.add_later(self._sinks[id(weight)], copy(gradient), copy(rows))
+
+    def in_compiled_code(self, func: Any) -> Any:
+        """What a compiled graph, which runs outside this mode, calls in place of `func`."""
+
+        def mixed(*args: Any, **kwargs: Any) -> Any:
+            return precision.call(func, self._dtype, args, kwargs)
+
+        return mixed if func in self._mixed else func
+
     def after_gradients(self, work: Callable[[], None]) -> None:
         """Do `work` once the weight gradients that backward has passed so far really exist."""
         self._backward.later(work)

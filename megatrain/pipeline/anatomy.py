@@ -85,7 +85,9 @@ def log(name: str, value: Any) -> None:
 
     A step's `metrics[name]` is the mean of the values, each weighted by its micro-batch's count.
     """
-    if Run.current is not None:
+    if torch.compiler.is_compiling():
+        torch.compiler.disable(log)(name, value)
+    elif Run.current is not None:
         Run.current.log(name, value)
 
 
@@ -137,6 +139,8 @@ class Anatomy:
                 unit.forward, unit.outermost = unit.module.forward, False
                 if unit.module._forward_pre_hooks:
                     cleanup.enter_context(_weight_hooks_inside(unit))
+                plain = unit.forward == unit.module.forward and "forward" not in vars(unit.module)
+                vars(diversion)["in_place_of"] = None if plain else unit.forward
                 vars(unit.module)["forward"] = diversion
             for config in self._caching:
                 object.__setattr__(config, "use_cache", False)
@@ -152,6 +156,20 @@ class Anatomy:
                     del vars(unit.module)["forward"]
                     if forward is not None:
                         vars(unit.module)["forward"] = forward
+
+
+def run_compiled(unit: Unit, compiler: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The compiler must see the unit's parts as they came, and not their diversions."""
+    parts = [vars(module) for module in unit.module.modules() if "forward" in vars(module)]
+    diversions = [part.pop("forward") for part in parts]
+    for part, diversion in zip(parts, diversions, strict=True):
+        if (own := getattr(diversion, "in_place_of", diversion)) is not None:
+            part["forward"] = own
+    try:
+        return compiler(unit.module, unit.module.forward, args, kwargs)
+    finally:
+        for part, diversion in zip(parts, diversions, strict=True):
+            part["forward"] = diversion
 
 
 @contextmanager

@@ -25,7 +25,7 @@ class BackwardRun(Run):
 
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage.device)
-        self._residency = stage.residency
+        self._stage, self._residency = stage, stage.residency
 
     def divert(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Under a checkpoint inside a block, the block's parts were not diverted the first time.
@@ -34,11 +34,13 @@ class BackwardRun(Run):
         return unit.forward(*args, **kwargs)
 
     def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if unit.block is None or not self._residency.gathers:
+        if unit.block is None:
             return unit.forward(*args, **kwargs)
+        if not self._residency.gathers:
+            return self._stage.run_block(unit, args, kwargs)
         self._residency.reach(unit.block)
         with gather_on_use(self._residency, unit.block):
-            return unit.forward(*args, **kwargs)
+            return self._stage.run_block(unit, args, kwargs)
 
 
 def recomputed(stage: Stage, unit: Unit, args: Any, kwargs: Any) -> Any:
@@ -54,7 +56,7 @@ def recomputed(stage: Stage, unit: Unit, args: Any, kwargs: Any) -> Any:
 
     def forward() -> Any:
         if next(calls) == 0:
-            return unit.forward(*args, **kwargs)
+            return stage.run_block(unit, args, kwargs)
         if versions(inputs) != at_first:
             raise UserError(
                 f"An input of {unit} is changed in place, so it cannot be run again. Remove the "
@@ -68,7 +70,7 @@ def recomputed(stage: Stage, unit: Unit, args: Any, kwargs: Any) -> Any:
             for module, values in zip(modules, plain, strict=True):
                 vars(module).update(values)
             rng.move_to(stage.device, address)
-            return unit.forward(*frozen, **named)
+            return stage.run_block(unit, frozen, named)
 
     return checkpoint(forward, use_reentrant=False, preserve_rng_state=False)
 

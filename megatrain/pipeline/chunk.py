@@ -146,7 +146,7 @@ class ChunkRun(Run):
             return unit.forward(*args, **kwargs)
         stage.residency.reach(block)
         if not (torch.is_grad_enabled() and self._keep):
-            return unit.forward(*args, **kwargs)
+            return stage.run_block(unit, args, kwargs)
         recompute = stage.recompute if block % stage.recompute_interval == 0 else "disabled"
         gathering = gather_on_use(stage.residency, block) if stage.residency.gathers else None
         with (
@@ -157,7 +157,7 @@ class ChunkRun(Run):
             if recompute == "every_layer" and next(unit.module.parameters(), None) is not None:
                 result = recomputed(stage, unit, args, kwargs)
             else:
-                result = unit.forward(*args, **kwargs)
+                result = stage.run_block(unit, args, kwargs)
         if not gathering and block not in self._watched:
             self._watched.add(block)
             report_backward(stage, block, result)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatrain import heartbeat, rng, schedule, trees
+from megatrain import heartbeat, rng, schedule, timeline, trees
 from megatrain.pipeline.backward import BackwardRun
 from megatrain.pipeline.chunk import Activations, ChunkRun
 from megatrain.pipeline.effects import BufferCopies
@@ -111,11 +111,13 @@ class _Step:
             heartbeat.beat()
             match instruction:
                 case Forward(chunk, index):
-                    self._forward(chunk, index)
+                    with timeline.span("forward", instruction):
+                        self._forward(chunk, index)
                 case Backward(chunk, index, defer):
-                    self._backward(chunk, index, defer and self._stage.tuned.may_defer)
+                    with timeline.span("backward", instruction):
+                        self._backward(chunk, index, defer and self._stage.tuned.may_defer)
                 case WeightGradient(chunk, index) if self._stage.tuned.may_defer:
-                    with self._reducing(chunk, index):
+                    with timeline.span("weight", instruction), self._reducing(chunk, index):
                         self._stage.tuned.run_deferred(self._deferred.pop((chunk, index), []))
                 case Exchange(sends, receives):
                     self._exchange(self._real(sends), self._real(receives))
@@ -126,7 +128,8 @@ class _Step:
 
     def _exchange(self, sends: list[schedule.Transfer], receives: list[schedule.Transfer]) -> None:
         outgoing = [(transfer.peer, self._mail.pop(transfer.value)) for transfer in sends]
-        arrived = self._transport.exchange(outgoing, [transfer.peer for transfer in receives])
+        with timeline.span("exchange", Exchange(tuple(sends), tuple(receives))):
+            arrived = self._transport.exchange(outgoing, [transfer.peer for transfer in receives])
         self._mail.update(zip((transfer.value for transfer in receives), arrived, strict=True))
 
     def _forward(self, chunk: int, index: int) -> None:

@@ -1,6 +1,5 @@
 """Which blocks make up which chunk, and which stage runs it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -46,7 +45,7 @@ class Layout:
         if given is None:
             sizes = schedule.balance(list(map(_cost, anatomy.blocks)), placement, *_ends(anatomy))
         else:
-            sizes = _deal(given, placement)
+            sizes = schedule.deal(given, placement)
         blocks = tuple(range(*edges) for edges in pairwise([0, *accumulate(sizes)]))
         return cls(name, laps, blocks, placement)
 
@@ -62,15 +61,6 @@ class Layout:
 
     def chunk_of(self, block: int) -> int:
         return next(chunk for chunk, blocks in enumerate(self.blocks) if block in blocks)
-
-
-def _deal(per_stage: Sequence[int], placement: Sequence[int]) -> tuple[int, ...]:
-    """Share each stage's blocks evenly among its chunks."""
-    sizes = []
-    for chunk, stage in enumerate(placement):
-        share, extra = divmod(per_stage[stage], placement.count(stage))
-        sizes.append(share + (placement[:chunk].count(stage) < extra))
-    return tuple(sizes)
 
 
 def _own_cost(module: nn.Module) -> float:

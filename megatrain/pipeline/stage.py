@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from megatrain.kernels import TunedPath
-from megatrain.pipeline.anatomy import Anatomy
+from megatrain.pipeline.anatomy import Anatomy, Unit, run_compiled
 from megatrain.pipeline.layout import Layout
 
 
@@ -38,3 +38,9 @@ class Stage:
     recompute_interval: int
     whole: Callable[[Any], Any]
     local: Callable[[Tensor], Tensor]
+    compiler: Callable[..., Any] | None = None
+
+    def run_block(self, unit: Unit, args: Any, kwargs: Any) -> Any:
+        if self.compiler is None:
+            return unit.forward(*args, **kwargs)
+        return run_compiled(unit, self.compiler, args, kwargs)

@@ -3,7 +3,7 @@
 A chunk is a run of blocks, numbered in model order. A stage is a rank of the pipeline.
 """
 
-from megatrain.schedule.balance import balance
+from megatrain.schedule.balance import balance, deal
 from megatrain.schedule.instructions import (
     Backward,
     Exchange,
@@ -28,6 +28,7 @@ __all__ = [
     "WeightGradient",
     "balance",
     "chunk_stages",
+    "deal",
     "default_schedule",
     "program",
     "programs",

@@ -1,5 +1,6 @@
 """Cut a model's blocks into chunks of even cost."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
@@ -40,6 +41,16 @@ def balance(
     while (best := min([edges, *_moves(edges)], key=unevenness)) is not edges:
         edges = best
     return tuple(stop - start for start, stop in pairwise(edges))
+
+
+def deal(per_stage: Sequence[int], chunk_stages: Sequence[int]) -> tuple[int, ...]:
+    """Share each stage's blocks evenly among its chunks."""
+    sizes, chunks, seen = [], Counter(chunk_stages), Counter[int]()
+    for stage in chunk_stages:
+        share, extra = divmod(per_stage[stage], chunks[stage])
+        sizes.append(share + (seen[stage] < extra))
+        seen[stage] += 1
+    return tuple(sizes)
 
 
 def _even_chunks(blocks: int, chunks: int, cost: _Cost, spare_first: bool) -> list[int]:

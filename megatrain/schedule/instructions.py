@@ -32,6 +32,11 @@ class Value(NamedTuple):
     micro_batch: int
     chunk: int
 
+    def __str__(self) -> str:
+        return (
+            f"{'gradient' if self.gradient else 'input'} {self.micro_batch} of chunk {self.chunk}"
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Transfer:
@@ -53,6 +58,10 @@ class Exchange:
 
     sends: tuple[Transfer, ...] = ()
     receives: tuple[Transfer, ...] = ()
+
+    def __str__(self) -> str:
+        sides = (", ".join(str(t.value) for t in side) for side in (self.sends, self.receives))
+        return "sends {}; receives {}".format(*sides)
 
 
 Compute = Forward | Backward | WeightGradient

@@ -23,12 +23,16 @@ class ScheduleError(RuntimeError):
 
 
 class ChunkCost(NamedTuple):
-    """One micro-batch's times in a chunk, and its memory from forward to weight gradient."""
+    """One micro-batch's times in a chunk, and the memory that it holds until its backward pass.
+
+    `deferred` is the memory from there to a later weight gradient. Default: the same.
+    """
 
     forward: float = 1.0
     input_gradient: float = 1.0
     weight_gradient: float = 1.0
     memory: float = 1.0
+    deferred: float | None = None
 
 
 class Span(NamedTuple):
@@ -130,17 +134,18 @@ class _Stage:
 
     def compute(self, step: Compute) -> None:
         cost, batch = self.costs[step.chunk], (step.chunk, step.micro_batch)
+        deferred = cost.memory if cost.deferred is None else cost.deferred
         self.use(needs(step, len(self.costs)), step)
         if isinstance(step, Forward):
             self.held.add(("activations", batch))
             duration, change = cost.forward, cost.memory
         elif not isinstance(step, Backward):
             self.use(("deferred", batch), step)
-            duration, change = cost.weight_gradient, -cost.memory
+            duration, change = cost.weight_gradient, -deferred
         elif step.defer:
             self.use(("activations", batch), step)
             self.held.add(("deferred", batch))
-            duration, change = cost.input_gradient, 0.0
+            duration, change = cost.input_gradient, deferred - cost.memory
         else:
             self.use(("activations", batch), step)
             duration, change = cost.input_gradient + cost.weight_gradient, -cost.memory

@@ -74,6 +74,8 @@ def gathered_outputs(model: nn.Module) -> dict[str, str]:
 
 def _as_whole(name: str, layout: Layout) -> property:
     def get(module: nn.Module) -> Tensor | None:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(get)(module)
         if name not in module._parameters:
             raise AttributeError(name)
         part = module._parameters[name]

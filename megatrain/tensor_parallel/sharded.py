@@ -63,6 +63,8 @@ class Sharded(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():  # The rules run between a block's compiled parts.
+            return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
         kwargs = kwargs or {}
         if func in _ABOUT_THE_WHOLE:
             with DisableTorchFunction():

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatrain import heartbeat, trees
+from megatrain import heartbeat, timeline, trees
 from megatrain.errors import UserError
 
 # torch 2.13 deprecates the older names, which are all that 2.11 has.
@@ -28,9 +28,10 @@ class Pending:
     def wait(self) -> None:
         works, then = self._works, self._then
         self._works, self._then = (), None
-        with heartbeat.waiting:
-            for work in works:
-                work.wait()
+        if works:
+            with heartbeat.waiting, timeline.span("network"):
+                for work in works:
+                    work.wait()
         if then:
             then()
 

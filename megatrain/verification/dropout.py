@@ -18,15 +18,26 @@ _RATES: dict[Any, tuple[str, tuple[int, ...]]] = {
 }
 
 
+def _without(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """The arguments with a rate of 0; None if they have no rate above it."""
+    name, places = _RATES.get(func, ("", ()))
+    rates = [at for at in places if at < len(args) and type(args[at]) is float and args[at]]
+    if not (rates or kwargs.get(name)):
+        return None
+    args = [0.0 if at in rates else value for at, value in enumerate(args)]
+    return args, {key: 0.0 if key == name else value for key, value in kwargs.items()}
+
+
 class NoDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, (name, places) = kwargs or {}, _RATES.get(func, ("", ()))
-        rates = [at for at in places if at < len(args) and type(args[at]) is float and args[at]]
-        if not (rates or kwargs.get(name)):
-            return self._go_on(func, types, args, kwargs)
-        args = [0.0 if at in rates else value for at, value in enumerate(args)]
+        if (changed := _without(func, args, kwargs or {})) is None:
+            return self._go_on(func, types, args, kwargs or {})
         with self:  # A new call, so that a split tensor's own rule sees the new rate too.
-            return func(*args, **{key: 0.0 if key == name else kwargs[key] for key in kwargs})
+            return func(*changed[0], **changed[1])
+
+    @staticmethod
+    def drops(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        return _without(func, args, kwargs) is not None and kwargs.get("training", True)
 
     def _go_on(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)
@@ -34,3 +45,12 @@ class NoDropout(TorchFunctionMode):
 
 class TunedPathWithoutDropout(NoDropout, TunedPath):
     _go_on = TunedPath.__torch_function__
+
+    def in_compiled_code(self, func: Any) -> Any:
+        usual = super().in_compiled_code(func)
+
+        def without_dropout(*args: Any, **kwargs: Any) -> Any:
+            args, kwargs = _without(func, args, kwargs) or (args, kwargs)
+            return usual(*args, **kwargs)
+
+        return without_dropout if func in _RATES else usual

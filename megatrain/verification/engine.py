@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from fnmatch import filter as matching
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -26,7 +25,7 @@ from megatrain.verification.checks import Checks, Step
 from megatrain.verification.dropout import TunedPathWithoutDropout
 from megatrain.verification.plain import Part, Plain
 from megatrain.verification.report import Report
-from megatrain.verification.trimming import keep_first_blocks
+from megatrain.verification.trimming import keep_first_blocks, patterns_left
 
 # The run leaves nothing behind, and spends no time on evaluation.
 _UNSET = """save_dir save_interval save_interval_epochs save_interval_minutes best_metric best_mode
@@ -35,6 +34,7 @@ _QUIET: dict[str, dict[str, Any]] = {
     "trainer": dict.fromkeys(_UNSET.split())
     | {"load_context": False, "load_optimizer_states": False, "dataloader_num_workers": 0},
     "logger": {"log_dir": None, "use_tensorboard": False, "use_wandb": False},
+    "profiler": {"profile_steps": 0},
 }
 _FOR_WORKERS = ("num_workers", "prefetch_factor", "persistent_workers", "multiprocessing_context")
 
@@ -191,11 +191,7 @@ def _trimmed(
         return keep_first_blocks(whole, options.get("blocks"), most)
 
     outline = build() if isinstance(model, nn.Module) else deferred.build(build, 0)[0]
-    names = [name for name, _ in outline.named_modules(remove_duplicate=False)]
-    if options.get("shard"):
-        options = options | {
-            "shard": {p: s for p, s in options["shard"].items() if matching(names, p)}
-        }
+    options = options | {"shard": patterns_left(outline, options.get("shard"))}
     changes: dict[str, dict[str, Any]] = {
         "topology": {
             "layers_per_stage": None,

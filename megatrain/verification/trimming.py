@@ -1,7 +1,8 @@
 """Makes a deep model shallow, so that one process can hold it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from fnmatch import filter as matching
 
 from torch import nn
 
@@ -15,13 +16,23 @@ def keep_first_blocks(model: nn.Module, blocks: str | Sequence[str] | None, most
         seen: Counter[str] = Counter()
         before = len(listed._modules)
         for name, block in list(listed._modules.items()):
-            shapes = [parameter.shape for parameter in block.parameters()] if block else []
-            seen[kind := f"{type(block)}{shapes}"] += 1
-            if shapes and seen[kind] > most:
-                del listed._modules[name]
+            if block is not None and list(block.parameters()):
+                seen[kind := kind_of(block)] += 1
+                if seen[kind] > most:
+                    del listed._modules[name]
         lengths[before] = len(listed._modules)
     for module in model.modules():
         config = vars(module).get("config")  # Some of Hugging Face's models count by it.
         if config is not None and getattr(config, "num_hidden_layers", None) in lengths:
             config.num_hidden_layers = lengths[config.num_hidden_layers]
     return model
+
+
+def kind_of(block: nn.Module) -> str:
+    return f"{type(block)}{[parameter.shape for parameter in block.parameters()]}"
+
+
+def patterns_left(model: nn.Module, shard: Mapping[str, str] | None) -> dict[str, str] | None:
+    """The plan without the entries for blocks that are gone."""
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    return None if shard is None else {p: style for p, style in shard.items() if matching(names, p)}

@@ -1,9 +1,9 @@
 """`bert-mlm`: BERT learns to fill in masked tokens of a text."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -159,3 +159,12 @@ def run(config: Config) -> None:
         tokens=lambda batch: len(batch.tokens.ids),
         flops=partial(_flops, shape),
     ).run()
+
+
+def sample(config: Config, blocks: int) -> tuple[Any, ...]:
+    shape, length = bert.shape_of(config, None), config.data.sequence_length
+    few = replace(shape, num_hidden_layers=min(blocks, shape.num_hidden_layers))
+    ids = torch.randint(shape.vocab_size, (length,))
+    masked = torch.arange(max(1, round(config.data.mask_probability * (length - 2))))
+    made_up, model = Sample(ids, masked, ids[masked]), bert.model_of(BertForMaskedWords, few)
+    return model, shape.num_hidden_layers, loss, lambda n: collate([made_up] * n)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -150,3 +150,11 @@ def run(config: Config) -> None:
         tokens=lambda batch: len(batch.tokens.ids),
         flops=lambda batch: shape.encoder_flops(batch.tokens.lengths),
     ).run()
+
+
+def sample(config: Config, blocks: int) -> tuple[Any, ...]:
+    shape = bert.shape_of(config, None)
+    few = replace(shape, num_hidden_layers=min(blocks, shape.num_hidden_layers))
+    made_up = Synthetic(shape.vocab_size, config.data.sequence_length)[0]
+    model = bert.model_of(BertForSpans, few)
+    return model, shape.num_hidden_layers, loss, lambda n: collate([made_up] * n)

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -177,3 +177,10 @@ def run(config: Config) -> None:
         tokens=count,
         flops=lambda batch: shape.flops(batch.text.lengths),
     ).run()
+
+
+def sample(config: Config, blocks: int) -> tuple[Any, ...]:
+    shape, length = shape_of(config, None), config.data.sequence_length
+    few = replace(shape, num_hidden_layers=min(blocks, shape.num_hidden_layers))
+    made_up = Sample(torch.randint(shape.vocab_size, (length + 1,)), (length,))
+    return model_of(few), shape.num_hidden_layers, loss, lambda n: collate([made_up] * n)

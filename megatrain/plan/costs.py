@@ -1,0 +1,200 @@
+"""The cost of each part of the model, for the sizes that the search will ask about."""
+
+import math
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from megatrain import tensor_parallel, workloads
+from megatrain.config import Config
+from megatrain.data_parallel.packing import DEFAULT_SIZE
+from megatrain.errors import UserError
+from megatrain.optim import Optimizer
+from megatrain.plan.counting import PretendedGroup
+from megatrain.plan.job import Job, copy_without_values
+from megatrain.plan.machine import Cluster, Machine
+from megatrain.plan.probe import AFTER, BEFORE, PHASES, Probe, Tally
+from megatrain.topology import Group, Topology
+
+_REPEATS = 5
+_PATIENCE_SECONDS = 3.0  # Once a micro-batch takes this long to measure, larger ones are scaled.
+_CPU = torch.device("cpu")
+
+
+class Cost(NamedTuple):
+    """Of one part on one micro-batch: three times in seconds, sizes in bytes, and a count.
+
+    `kept` lives from forward to backward, `deferred` from there to the weight gradient, and
+    `working` only while the part runs. `output` is its result here, and `sent` between stages.
+    """
+
+    forward: Any
+    backward: Any
+    weight: Any
+    kept: Any
+    deferred: Any
+    working: Any
+    output: Any
+    sent: Any
+    weights: Any
+    gradients: Any
+    optimizer: Any
+    buckets: Any
+
+
+class Variant(NamedTuple):
+    """All that changes a block's own cost."""
+
+    tensor: int
+    sequence_parallel: bool
+    recompute_attention: bool
+    micro_batch: int
+
+
+@dataclass
+class Costs:
+    """A table has a row for what comes before the blocks, each block, what comes after them, and
+    the weights that both ends share.
+    """
+
+    tables: dict[Variant, Any] = field(default_factory=dict)
+    depends_on_batch: bool = False
+
+    def table(self, variant: Variant) -> np.ndarray:
+        """From the nearest smaller micro-batch that was probed, or else the smallest."""
+        sizes = [known.micro_batch for known in self.tables if known[:3] == variant[:3]]
+        size = max((n for n in sizes if n <= variant.micro_batch), default=min(sizes))
+        table = np.array(self.tables[variant._replace(micro_batch=size)], float)
+        table[:, : Cost._fields.index("weights")] *= variant.micro_batch / size
+        return table
+
+
+def tensor_sizes(job: Job, config: Config, devices: int, most: int) -> Iterator[int]:
+    """Those that neither the plan nor the workload refuses."""
+    for size in (size for size in range(1, min(devices, most) + 1) if devices % size == 0):
+        try:
+            if config.workload is not None:
+                sizes = config.topology.model_copy(update={"model_parallel_size": size})
+                workloads.sample(config.model_copy(update={"topology": sizes}), 1)
+            group = Group(range(size))
+            tensor_parallel.apply_plan(copy_without_values(job.model), job.shard, group)
+            yield size
+        except UserError:
+            if size == 1:
+                raise
+
+
+def described(job: Job, config: Config, cluster: Cluster, sizes: Sequence[int]) -> Costs:
+    """Probed in float32 on this CPU, with no values, and scaled to the run's precision."""
+    costs, machine = Costs(), cluster.machine("")
+    scale = _dtype(config, machine).itemsize / 4
+    for size, by_sequence in _splits(sizes):
+        probe = Probe(job, PretendedGroup(size), by_sequence, torch.float32, _CPU, hollow=True)
+        for samples in {1, config.topology.micro_batch_size}:
+            if (batch := job.batch(samples)) is not None:
+                tally = probe.run(batch, recompute_attention=False, counted=True)
+                for each in tally.values():
+                    work = each["products"], each["attention"], scale * each["moved"]
+                    each["seconds"] = cluster.seconds(*work)
+                table = _table(job, config, probe, machine, tally, scale)
+                costs.tables[Variant(size, by_sequence, False, samples)] = table
+        costs.depends_on_batch |= probe.path.depends_on_batch
+    return costs
+
+
+def measured(
+    job: Job,
+    config: Config,
+    machine: Machine,
+    world: Topology,
+    sizes: Sequence[int],
+    micro: Sequence[int],
+) -> Costs:
+    """Collective: all ranks work at once, since they will share caches and memory in the run."""
+    costs, ranks = Costs(), world.world_size
+    for size, by_sequence in _splits(sizes):
+        real = ranks % size == 0
+        group = Topology.join(size, 1, ranks // size).tensor if real else PretendedGroup(size)
+        probe = Probe(job, group, by_sequence, _dtype(config, machine), world.device, hollow=False)
+        for samples in micro:
+            if (batch := job.batch(samples)) is None:
+                continue
+            start = time.perf_counter()
+            plain = _table(job, config, probe, machine, _timed(probe, batch, False), 1.0)
+            costs.tables[Variant(size, by_sequence, False, samples)] = plain
+            if probe.path.attends:
+                lean = np.array(_table(job, config, probe, machine, _timed(probe, batch, True), 1))
+                lean[:, :3] = np.maximum(lean, plain)[:, :3]  # It seems faster only by noise.
+                costs.tables[Variant(size, by_sequence, True, samples)] = lean.tolist()
+            if max(world.world.all_gather_json(time.perf_counter() - start)) > _PATIENCE_SECONDS:
+                break
+        costs.depends_on_batch |= probe.path.depends_on_batch
+    return costs
+
+
+def _timed(probe: Probe, batch: Any, recompute_attention: bool) -> Tally:
+    tally = probe.run(batch, recompute_attention, counted=True)
+    repeats = range(1 if recompute_attention else _REPEATS)
+    runs = [probe.run(batch, recompute_attention, counted=False) for _ in repeats]
+    for key, account in tally.items():
+        account["seconds"] = statistics.median(run[key]["seconds"] for run in runs)
+    return tally
+
+
+def _splits(sizes: Sequence[int]) -> list[tuple[int, bool]]:
+    return [(size, split) for size in sizes for split in (False, True)[: 1 + (size > 1)]]
+
+
+def _dtype(config: Config, machine: Machine) -> torch.dtype:
+    return getattr(
+        torch, config.training.precision or ("bfloat16" if machine.is_gpu else "float32")
+    )
+
+
+def _table(
+    job: Job, config: Config, probe: Probe, machine: Machine, tally: Tally, scale: float
+) -> list[Cost]:
+    def seconds(account: Any) -> float:
+        exchanges = ((key, count) for key, count in account.items() if isinstance(key, tuple))
+        size = probe.group.size
+        waits = (n * machine.seconds(kind, scale * each, size) for (kind, each), n in exchanges)
+        return account["seconds"] + sum(waits)
+
+    def row(part: int, weights: set[Any]) -> Cost:
+        forward, _, weight = phases = [tally[part, phase] for phase in PHASES]
+        working = max(each["working"] for each in phases)
+        sizes = forward["grown"], -weight["grown"], working, forward["output"], forward["sent"]
+        held = _held(config, probe, machine, weights)
+        return Cost(*map(seconds, phases), *(scale * max(0, size) for size in sizes), *held)
+
+    # A weight that glue reads by itself, or nothing does, counts with the first part.
+    used = set().union(*probe.weights.values())
+    first, last = probe.weights[BEFORE] | (set(probe.records) - used), probe.weights[AFTER]
+    rows = {part: row(part, probe.weights[part]) for part in set(job.stands_for)}
+    blocks = [rows[part] for part in job.stands_for]
+    return [row(BEFORE, first), *blocks, row(AFTER, last), row(len(job.stands_for), first & last)]
+
+
+def _held(config: Config, probe: Probe, machine: Machine, weights: set[Any]) -> list[float]:
+    """The bytes of the weights, their gradients and their optimizer state, and their buckets."""
+    dtype, rules = _dtype(config, machine), _rules(config)
+    wide, sums = torch.promote_types(dtype, torch.float32), np.zeros(3)
+    for record in (probe.records[each] for each in weights):
+        state = wide.itemsize, rules.bytes_per_element(record, dtype)
+        each = (dtype.itemsize, *(size * record.trainable for size in state))
+        sums += np.array(each) * math.prod(record.local_shape)
+    most = config.optimizer.allreduce_bucket_size or DEFAULT_SIZE
+    buckets = sum(min(1, probe.records[each].numel / most) for each in weights)
+    return [*sums.tolist(), math.ceil(buckets)]
+
+
+def _rules(config: Config) -> Optimizer:
+    settings = config.optimizer
+    plain = settings.model_copy(update={"backend": "torch", "offload": type(settings.offload)()})
+    alone = Topology({"pipe": 1, "data": 1, "tensor": 1}, 0, _CPU)
+    return Optimizer(config.model_copy(update={"optimizer": plain}), alone)

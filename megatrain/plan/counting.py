@@ -1,0 +1,146 @@
+"""Counts the arithmetic of torch's operations, their traffic to memory, and the live bytes."""
+
+import math
+import mmap
+import weakref
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from megatrain.absent import operands
+from megatrain.tensor_parallel import Sharded
+from megatrain.topology import Group, Pending
+
+aten = torch.ops.aten
+_PRODUCTS = {aten.mm, aten.addmm, aten.addmm_}
+_BATCHED = {aten.bmm, aten.baddbmm}
+_FLASH = {
+    aten._scaled_dot_product_flash_attention_for_cpu: (0, 4),
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: (1, 10),
+}
+_FILLS = {
+    getattr(aten, new + name) for new in ("", "new_") for name in ("empty", "zeros", "ones", "full")
+}
+_MAP_NORESERVE = 0x4000
+_SMALL = 2**14
+
+
+class Counting(TorchDispatchMode):
+    """Adds to `counts`. If `hollow`, large results get untouched memory, and no values."""
+
+    def __init__(self, hollow: bool = False) -> None:
+        super().__init__()
+        self.hollow, self.alive, self.peak = hollow, 0, 0
+        self.counts: Counter[str] = Counter()
+        self._followed: set[int] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Sharded in types:
+            return NotImplemented  # A split tensor, whose parts then come here.
+        kwargs = kwargs or {}
+        if func.is_view:
+            return func(*args, **kwargs)
+        inputs = list(operands(args, kwargs))
+        skips = self.hollow and _is_large(func, args, inputs)
+        result = _without_values(func, args, kwargs) if skips else func(*args, **kwargs)
+        outputs = list(operands([result], {}))
+        given = {tensor.untyped_storage()._cdata for tensor in inputs}
+        fresh = [tensor for tensor in outputs if tensor.untyped_storage()._cdata not in given]
+        for tensor in fresh:
+            self.follow(tensor)
+        if fresh or func._schema.is_mutable:
+            self._count(func.overloadpacket, args, inputs, outputs)
+        return result
+
+    def follow(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._followed:
+            self._followed.add(storage._cdata)
+            self.alive += storage.nbytes()
+            self.peak = max(self.peak, self.alive)
+            weakref.finalize(storage, self._forget, storage._cdata, storage.nbytes())
+
+    def _forget(self, key: int, size: int) -> None:
+        self._followed.discard(key)
+        self.alive -= size
+
+    def _count(self, op: Any, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if op in _PRODUCTS or op in _BATCHED:
+            kind = "products" if op in _PRODUCTS else "attention"
+            self.counts[kind] += 2 * outputs[0].numel() * inputs[-1].shape[-2]
+        elif op in _FLASH:
+            first, factor = _FLASH[op]
+            causal = any(value is True for value in args)
+            self.counts["attention"] += (
+                factor * args[first].numel() * args[first + 1].shape[-2] // (1 + causal)
+            )
+        elif op in (aten.convolution, aten.convolution_backward):
+            back = op is aten.convolution_backward
+            places = (args[0] if back else outputs[0]).numel()
+            self.counts["products"] += (2 + 2 * back) * places * math.prod(args[1 + back].shape[1:])
+        elif op in (aten.embedding, aten.index_add_, aten.index_select):  # A few rows of a table.
+            self.counts["moved"] += 3 * (inputs[-1] if op is aten.index_add_ else outputs[0]).nbytes
+        elif "empty" not in op.__name__:
+            self.counts["moved"] += sum(tensor.nbytes for tensor in (*inputs, *outputs))
+
+
+def _is_large(func: Any, args: Any, inputs: list[Tensor]) -> bool:
+    if func.overloadpacket in _FILLS:
+        return math.prod(args[len(inputs)]) > _SMALL
+    return any(tensor.is_floating_point() and tensor.numel() > _SMALL for tensor in inputs)
+
+
+def _without_values(func: Any, args: Any, kwargs: Any) -> Any:
+    if func._schema.is_mutable and isinstance(args[0], Tensor) and not kwargs.get("out"):
+        return args[0]
+
+    def meta(tensor: Tensor) -> Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    try:
+        options = tree_map_only(Tensor, meta, kwargs) | dict.fromkeys(
+            {"device"} & set(kwargs), "meta"
+        )
+        shapes = func(*tree_map_only(Tensor, meta, args), **options)
+    except RuntimeError:  # Its result follows from values.
+        return func(*args, **kwargs)
+    if not all(tensor.is_floating_point() for tensor in operands([shapes], {})):
+        return func(*args, **kwargs)  # Indices and masks must be valid.
+    if func.overloadpacket is aten._unsafe_view:
+        return func(*args, **kwargs)
+    return tree_map_only(Tensor, untouched, shapes)
+
+
+def untouched(like: Tensor) -> Tensor:
+    """In pages that the kernel does not reserve, so that it may be larger than the machine."""
+    size = like.untyped_storage().nbytes()
+    if size <= _SMALL:
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+    return torch.empty(0, dtype=like.dtype).set_(storage, 0, like.shape, like.stride())
+
+
+class PretendedGroup(Group):
+    """One rank of a tensor group whose others do not exist. It notes each exchange."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(range(size))
+        self.exchanges: list[tuple[str, int]] = []
+
+    def start_all_reduce(self, tensor: Tensor, op: Any = None) -> Pending:
+        return self._note("all_reduce", tensor)
+
+    def start_all_gather(self, whole: Tensor) -> Pending:
+        return self._note("all_gather", whole)
+
+    def start_reduce_scatter(self, whole: Tensor) -> Pending:
+        return self._note("reduce_scatter", whole)
+
+    def _note(self, kind: str, tensor: Tensor) -> Pending:
+        self.exchanges.append((kind, tensor.nbytes))
+        return Pending()

@@ -1,0 +1,106 @@
+"""Gets a model, its loss and its batches from a config, without training anything."""
+
+import copy
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+import torch
+from torch import nn
+
+import megatrain
+from megatrain import deferred, workloads
+from megatrain.config import Config
+from megatrain.data import BatchGeometry, one_pass, split_batch
+from megatrain.engine.hugging_face import own_plan
+from megatrain.errors import UserError
+from megatrain.pipeline import Anatomy
+from megatrain.topology import Topology
+from megatrain.verification.trimming import keep_first_blocks, kind_of, patterns_left
+
+_KEPT = 2
+
+
+@dataclass
+class Job:
+    """`model` has no values, and few blocks; `stands_for` names one of those for each real block.
+
+    `batch(n)` gives a micro-batch of n samples.
+    """
+
+    model: nn.Module
+    loss: Callable[[Any, Any], Any]
+    blocks: str | Sequence[str] | None
+    shard: Mapping[str, str]
+    batch: Callable[[int], Any]
+    stands_for: list[int]
+
+
+def job_of(config: Config, run_script: Callable[[Config], None]) -> Job:
+    if config.workload is not None:
+        outline, depth, loss, batch = workloads.sample(config, _KEPT)
+        with torch.device("meta"):
+            model = outline.build()
+        last = min(depth, _KEPT) - 1
+        return Job(model, loss, outline.blocks, outline.plan, batch, [last] * depth)
+    sizes = config.topology
+    alone = type(sizes)(micro_batch_size=1, global_batch_size=sizes.global_batch_size)
+    try:
+        with (
+            patch.dict(vars(megatrain), Engine=_Catcher),
+            patch.dict(vars(megatrain.engine), Engine=_Catcher),
+            redirect_stdout(sys.stderr),
+        ):
+            run_script(config.model_copy(update={"topology": alone}))
+    except _Caught as caught:
+        return caught.args[0]
+    raise UserError("The script ended without training through a megatrain.Engine.")
+
+
+class _Caught(BaseException):
+    pass
+
+
+class _Catcher:
+    """Stands for the engine in a script, and ends it as soon as it shows its data."""
+
+    is_main, global_step, device = True, 0, torch.device("cpu")
+
+    def __init__(self, model: Any, loss: Any, config: Config, **options: Any) -> None:
+        self.config, self.topology = config, Topology.join(device=self.device)
+        self.model = model if isinstance(model, nn.Module) else deferred.build(model, 0)[0]
+        self._loss, self._options = loss, options
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args, **kwargs: None
+
+    def loader(self, dataset: Any, **options: Any) -> NoReturn:
+        def batch(samples: int) -> Any:
+            sizes, collate = BatchGeometry(samples, samples), options.get("collate_fn")
+            return next(one_pass(dataset, sizes, seed=0, collate_fn=collate)).batches[0]
+
+        self._catch(batch)
+
+    def train_step(self, whole: Any) -> NoReturn:
+        def batch(samples: int) -> Any:
+            sizes = BatchGeometry(self.config.topology.global_batch_size, samples)
+            step = split_batch(whole, sizes)
+            return step.batches[0] if step.sizes[0] == samples else None
+
+        self._catch(batch)
+
+    def _catch(self, batch: Callable[[int], Any]) -> NoReturn:
+        blocks = self._options.get("blocks")
+        kinds = list(map(kind_of, Anatomy(self.model, blocks).blocks))
+        model = keep_first_blocks(self.model, blocks, _KEPT)
+        kept = {kind_of(block): n for n, block in enumerate(Anatomy(model, blocks).blocks)}
+        shard = patterns_left(model, self._options.get("shard")) or own_plan(model)
+        raise _Caught(Job(model, self._loss, blocks, shard, batch, [kept[k] for k in kinds]))
+
+
+def copy_without_values(model: nn.Module) -> nn.Module:
+    hollow = {id(p): nn.Parameter(p.to("meta"), p.requires_grad) for p in model.parameters()}
+    return copy.deepcopy(model, hollow)

@@ -1,0 +1,127 @@
+"""What a plan needs to know about devices and their links."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
+
+from megatrain.config.documents import read_document
+from megatrain.config.messages import explain
+from megatrain.config.section import Section
+from megatrain.errors import UserError
+
+Share = Annotated[float, Field(gt=0, le=1)]
+KINDS = ("send", "all_reduce", "all_gather", "reduce_scatter")
+
+
+class Link(NamedTuple):
+    """Bytes a second for one device in one direction, and the seconds before the first arrives."""
+
+    bandwidth: float
+    latency: float
+
+
+@dataclass(frozen=True)
+class Machine:
+    """`inside` has a host's link for each kind of exchange. `update` is seconds a parameter."""
+
+    name: str
+    is_gpu: bool
+    memory: float
+    devices_per_host: int
+    inside: dict[str, Link]
+    between: Link
+    update: float
+    instruction: float
+
+    def seconds(self, kind: str, size: Any, ranks: int, stride: int = 1, count: Any = 1) -> Any:
+        """Of `count` exchanges of `size` bytes in all, among `ranks` that lie `stride` apart."""
+        if ranks == 1:
+            return 0.0
+        bandwidth, latency = self.inside[kind]
+        if ranks * stride > self.devices_per_host:
+            # A ring leaves a host through the adapters of all its members there.
+            members = 1 if kind == "send" else max(1, self.devices_per_host // stride)
+            bandwidth = min(bandwidth, members * self.between.bandwidth)
+            latency = self.between.latency
+        if kind == "send":
+            return latency + size / bandwidth
+        laps = 2 if kind == "all_reduce" else 1
+        return laps * (ranks - 1) * (count * latency + size / ranks / bandwidth)
+
+
+class Cluster(Section):
+    """A cluster of GPUs, described. Rates are for one device, in one direction."""
+
+    teraflops: PositiveFloat
+    """The peak of dense products in the run's precision."""
+
+    memory_gib: PositiveFloat
+    """What a process can use."""
+
+    memory_gb_per_second: PositiveFloat
+    """The bandwidth of that memory."""
+
+    devices_per_host: PositiveInt = 8
+    """The devices that share the fast link."""
+
+    inside_gb_per_second: PositiveFloat
+    """The link inside a host."""
+
+    between_gb_per_second: PositiveFloat
+    """The link between hosts."""
+
+    product_efficiency: Share = 0.7
+    """The share of the peak that linear layers reach."""
+
+    attention_efficiency: Share = 0.5
+    """The share of the peak that attention reaches."""
+
+    def machine(self, name: str) -> Machine:
+        inside = Link(_LINK_EFFICIENCY * 1e9 * self.inside_gb_per_second, 2e-6)
+        between = Link(_LINK_EFFICIENCY * 1e9 * self.between_gb_per_second, 5e-6)
+        sizes = self.memory_gib * 2**30, self.devices_per_host, dict.fromkeys(KINDS, inside)
+        return Machine(name, True, *sizes, between, self.seconds(0, 0, _UPDATE_BYTES), 1e-4)
+
+    def seconds(self, products: float, attention: float, moved: float) -> float:
+        """Of so many operations of each kind, and bytes that all other work reads and writes."""
+        at_peak = products / self.product_efficiency + attention / self.attention_efficiency
+        bandwidth = _MEMORY_EFFICIENCY * 1e9 * self.memory_gb_per_second
+        return at_peak / self.teraflops / 1e12 + moved / bandwidth
+
+
+_LINK_EFFICIENCY, _MEMORY_EFFICIENCY = 0.75, 0.8
+_UPDATE_BYTES = 38  # The norm, Adam in float32, and the copy to 16 bits.
+# Sizes and rates are NVIDIA's, for the SXM parts with an InfiniBand adapter each.
+CLUSTERS = {
+    # Its two efficiencies are fitted: see tools/compare-megatron.
+    "a100": Cluster(
+        teraflops=312,
+        memory_gib=79,
+        memory_gb_per_second=2039,
+        inside_gb_per_second=300,
+        between_gb_per_second=25,
+        product_efficiency=0.836,
+        attention_efficiency=0.067,
+    ),
+    "h100": Cluster(
+        teraflops=989,
+        memory_gib=79,
+        memory_gb_per_second=3350,
+        inside_gb_per_second=450,
+        between_gb_per_second=50,
+        product_efficiency=0.7,
+        attention_efficiency=0.35,
+    ),
+}
+
+
+def read_cluster(name: str) -> Cluster:
+    if name.lower() in CLUSTERS:
+        return CLUSTERS[name.lower()]
+    if "." not in name and "/" not in name:
+        raise UserError(f"--cluster {name} is unknown. Give {', '.join(CLUSTERS)} or a YAML file.")
+    try:
+        return Cluster.model_validate(read_document(name))
+    except ValidationError as error:
+        raise UserError(f"--cluster {name}: {explain(error, Cluster)}") from None

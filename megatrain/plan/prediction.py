@@ -1,0 +1,196 @@
+"""One layout's step time and memory, put together from the costs of the model's parts."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megatrain import schedule
+from megatrain.plan.costs import Cost, Costs, Variant
+from megatrain.plan.machine import Machine
+from megatrain.schedule import ChunkCost, Simulation
+
+_BUCKET_BYTES = 2**24
+
+
+class Layout(NamedTuple):
+    tensor: int
+    pipe: int
+    data: int
+    micro_batch: int
+    micro_batches: int
+    sequence_parallel: bool
+    schedule: str
+    chunks_per_stage: int
+    layers_per_stage: tuple[int, ...]
+    recompute: str
+    zero_stage: int
+
+    @property
+    def variant(self) -> Variant:
+        by_attention = self.recompute == "attention"
+        return Variant(self.tensor, self.sequence_parallel, by_attention, self.micro_batch)
+
+    @property
+    def placement(self) -> tuple[int, ...]:
+        return schedule.chunk_stages(self.schedule, self.pipe, self.chunks_per_stage)
+
+    @property
+    def simulated_batches(self) -> int:
+        """More than these only repeat the steady state."""
+        return min(self.micro_batches, 3 * self.pipe + self.micro_batches % self.pipe)
+
+
+class Memory(NamedTuple):
+    """In bytes. ZeRO's whole buffers count with the weights and the gradients."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+
+
+class Prediction(NamedTuple):
+    """`memory` is the fullest rank's. With no `simulation`, the schedule's formula was used."""
+
+    layout: Layout
+    seconds: float
+    memory: Memory
+    simulation: Simulation | None = None
+
+
+class _Sums(NamedTuple):
+    """Each field of a Cost here is an array: by chunk for the first two, and then by stage."""
+
+    chunks: Cost
+    chunk_blocks: Cost
+    stages: Cost
+    stage_ends: Cost
+    block: Cost
+    tied: Cost
+    owners: np.ndarray
+
+
+class Predictor:
+    def __init__(self, costs: Costs, machine: Machine, offloaded: bool) -> None:
+        self.machine, self._offloaded = machine, offloaded
+        self.table = functools.cache(costs.table)
+        self._sums = functools.lru_cache(64)(self._add_up)
+
+    def predict(self, layout: Layout, simulate: bool) -> Prediction:
+        sums = self._sums(layout.variant, layout.placement, layout.layers_per_stage)
+        chunks, working = self._chunks(layout, sums)
+        busy = np.bincount(sums.owners, chunks[0] + chunks[1] + chunks[2])
+        latency = self.machine.seconds(
+            "send", sums.block.sent, min(2, layout.pipe), layout.tensor * layout.data
+        )
+        simulation = None
+        if simulate:
+            count, blocking = layout.simulated_batches, self.machine.is_gpu
+            programs = schedule.programs(
+                layout.schedule, layout.pipe, count, layout.chunks_per_stage, blocking=blocking
+            )
+            costs = [ChunkCost(*each) for each in np.transpose(chunks).tolist()]
+            simulation = schedule.simulate(programs, costs, latency, blocking)
+            sending = latency * len(sums.owners) / layout.pipe * 2 * blocking
+            seconds = simulation.time + (layout.micro_batches - count) * (busy.max() + sending)
+            activations = np.array(simulation.peak_memory)
+        else:
+            seconds, activations = _by_formula(layout, sums.owners, chunks, busy, latency)
+        memory = self._memory(layout, sums, activations + working)
+        return Prediction(layout, float(seconds + self._ending(layout, sums)), memory, simulation)
+
+    def _add_up(
+        self, variant: Variant, placement: tuple[int, ...], split: tuple[int, ...]
+    ) -> _Sums:
+        table, owners = self.table(variant), np.array(placement)
+        so_far = np.concatenate([table[:1] * 0, table[1:-2].cumsum(0)])
+        blocks = np.diff(so_far[np.cumsum([0, *schedule.deal(split, placement)])], axis=0)
+        ends = np.zeros_like(blocks)
+        ends[0] += table[0]
+        ends[-1] += table[-2] - table[-1] * (placement[0] == placement[-1])
+        holds = owners == np.arange(len(split))[:, None]
+        block = Cost(*table[1:-2].max(0, initial=0).tolist())
+        arrays = blocks + ends, blocks, holds @ (blocks + ends), holds @ ends
+        tied = Cost(*(table[-1] * (placement[0] != placement[-1])).tolist())
+        chunks, chunk_blocks, stages, stage_ends = (Cost(*each.T) for each in arrays)
+        return _Sums(chunks, chunk_blocks, stages, stage_ends, block, tied, owners)
+
+    def _chunks(self, layout: Layout, sums: _Sums) -> tuple[list[np.ndarray], np.ndarray]:
+        """The fields of each chunk's ChunkCost, and what each stage needs only for a moment."""
+        whole, blocks, block = sums.chunks, sums.chunk_blocks, sums.block
+        forward, backward, kept = whole.forward, whole.backward, whole.kept
+        working = np.maximum(sums.stage_ends.working, block.working)
+        if layout.recompute == "every_layer":
+            backward, kept = backward + blocks.forward, kept - blocks.kept + blocks.output
+            working = np.maximum(working, block.working + block.kept - block.output)
+        elif layout.recompute == "every_pipe_stage":
+            backward, kept = backward + forward, np.full_like(kept, block.output)
+            working = working + np.bincount(sums.owners, whole.kept) * layout.pipe / len(kept)
+        kept = kept + 2 * block.sent * (np.arange(len(kept)) > 0)  # As received, and a copy.
+        weight, overhead = whole.weight, self.machine.instruction * (layout.pipe > 1)
+        if layout.zero_stage >= 2:
+            backward, weight = backward + weight, 0 * weight
+            reduced = blocks.gradients, blocks.buckets
+            backward = self._beside(backward, layout, "reduce_scatter", *reduced)
+        if layout.zero_stage == 3:
+            forward = self._beside(forward, layout, "all_gather", blocks.weights, blocks.buckets)
+            backward = self._beside(backward, layout, "all_gather", blocks.weights, blocks.buckets)
+        return [forward + overhead, backward + overhead, weight, kept, whole.deferred], working
+
+    def _beside(self, seconds: Any, layout: Layout, kind: str, size: Any, count: Any) -> Any:
+        """The time of work and an exchange among replicas. On a CPU both need the cores."""
+        exchange = self.machine.seconds(kind, size, layout.data, layout.tensor, count)
+        return np.maximum(seconds, exchange) if self.machine.is_gpu else seconds + exchange
+
+    def _ending(self, layout: Layout, sums: _Sums) -> float:
+        """What the schedule does not hide: the rest of the reductions, and the update."""
+        stages, ends, zero, machine = sums.stages, sums.stage_ends, layout.zero_stage, self.machine
+        group = layout.data, layout.tensor
+        kind = "reduce_scatter" if zero else "all_reduce"
+        seconds = machine.seconds(kind, ends.gradients, *group)
+        if zero < 2:  # The blocks' are reduced beside the last backward pass.
+            cover = stages.backward + stages.weight
+            inner = stages.gradients - ends.gradients, stages.buckets - ends.buckets
+            seconds += self._beside(cover, layout, kind, *inner) - cover
+        if zero:
+            shared = ends if zero == 3 else stages
+            seconds += machine.seconds("all_gather", shared.weights, *group, shared.buckets)
+        share = layout.data if zero else 1
+        seconds = seconds + machine.update * stages.gradients / 4 / share
+        twins = 1 + (sums.tied.gradients > 0), layout.data * layout.tensor * (layout.pipe - 1) or 1
+        return seconds.max() + machine.seconds("all_reduce", sums.tied.gradients / share, *twins)
+
+    def _memory(self, layout: Layout, sums: _Sums, activations: np.ndarray) -> Memory:
+        stages, ends, block, zero = sums.stages, sums.stage_ends, sums.block, layout.zero_stage
+        weights, gradients = stages.weights, stages.gradients
+        optimizer = stages.optimizer / (layout.data if zero else 1) * (not self._offloaded)
+        bucket = min(block.gradients, _BUCKET_BYTES)
+        if zero >= 2:
+            gradients = gradients / layout.data + ends.gradients + max(block.gradients, 3 * bucket)
+        if zero and not self.machine.is_gpu:  # gloo receives the others' parts into buffers.
+            arriving = 1 - 1 / layout.data
+            at_the_end = np.maximum(ends.gradients * arriving - activations, 0)
+            gradients = gradients + np.maximum(2 * bucket * arriving * (zero >= 2), at_the_end)
+        if zero == 3:
+            weights = weights / layout.data + ends.weights + 2 * block.weights
+        fullest = (weights + gradients + optimizer + activations).argmax()
+        return Memory(*(float(k[fullest]) for k in (weights, gradients, optimizer, activations)))
+
+
+def _by_formula(
+    layout: Layout, owners: np.ndarray, chunks: list[np.ndarray], busy: np.ndarray, latency: float
+) -> tuple[float, np.ndarray]:
+    """The table in docs/schedules.md: the step's time, and each stage's activations."""
+    p, m, laps = layout.pipe, layout.micro_batches, len(owners) // layout.pipe
+    forward, backward, weight = (each.sum() / p for each in chunks[:3])
+    idle = (forward + backward + weight) / laps
+    ahead = p - np.arange(p) + (p - 1) / laps * (laps > 1)
+    kept = np.bincount(owners, chunks[3])
+    if layout.schedule.startswith("zero_bubble"):
+        idle = forward / 2 if laps == 2 else max(forward + backward - weight, 0)
+        ahead, kept = np.full(p, p), np.maximum(kept, np.bincount(owners, chunks[4]) / 2)
+    held = m if layout.schedule == "gpipe" else np.minimum(ahead, m)
+    through = p * (forward + backward) + (m - 1) * busy.max() / laps
+    sending = 2 * latency * laps * (m + p - 1)
+    return max(m * busy.max() + (p - 1) * idle, through) + sending, kept * held

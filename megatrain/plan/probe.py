@@ -1,0 +1,172 @@
+"""Runs a micro-batch through a few blocks, on the tuned path, and notes each part's cost.
+
+The parts are what comes before the blocks, each block, and what comes after them.
+"""
+
+import functools
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatrain import tensor_parallel, trees
+from megatrain.engine import objective
+from megatrain.kernels import TunedPath
+from megatrain.pipeline.anatomy import Anatomy, Run, Unit
+from megatrain.plan.counting import Counting, PretendedGroup, untouched
+from megatrain.plan.job import Job, copy_without_values
+from megatrain.topology import Group, ParameterRecord
+from megatrain.verification.dropout import NoDropout
+
+BEFORE, AFTER = -1, -2
+FORWARD, BACKWARD, WEIGHT = PHASES = ("forward", "backward", "weight")
+Tally = dict[tuple[int, str], Any]
+"""For each part and phase, a Counter."""
+
+
+class _Path(NoDropout, TunedPath):
+    """Notes what makes the micro-batch part of the run. A GPU's attention keeps no dropout mask."""
+
+    on_gpu = False
+    depends_on_batch = attends = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.depends_on_batch |= func is F.batch_norm or self.drops(func, args, kwargs or {})
+        self.attends |= func is F.scaled_dot_product_attention
+        if self.on_gpu and func is F.scaled_dot_product_attention:
+            return super().__torch_function__(func, types, args, kwargs)
+        return self._go_on(func, types, args, kwargs)
+
+    _go_on = TunedPath.__torch_function__
+
+
+class Probe:
+    """One tensor rank's share of the job's few blocks. `hollow` leaves out all large values."""
+
+    def __init__(
+        self,
+        job: Job,
+        group: Group,
+        sequence_parallel: bool,
+        dtype: torch.dtype,
+        device: torch.device,
+        hollow: bool,
+    ) -> None:
+        self._job, self._dtype, self.device, self.hollow = job, dtype, device, hollow
+        self.group, self.model = group, copy_without_values(job.model)
+        splits = tensor_parallel.apply_plan(
+            self.model, job.shard, group, sequence_parallel=sequence_parallel
+        )
+        self.records: dict[Tensor, ParameterRecord] = {}
+        fresh: dict[Tensor, nn.Parameter] = {}
+        for name, old in list(self.model.named_parameters(remove_duplicate=False)):
+            if old not in fresh:
+                record = ParameterRecord((name,), old.shape, old.requires_grad, splits.get(name))
+                fresh[old] = nn.Parameter(self._filled(record.local_shape, old), old.requires_grad)
+                self.records[fresh[old]] = record
+            path, _, attribute = name.rpartition(".")
+            self.model.get_submodule(path)._parameters[attribute] = fresh[old]
+        for module in self.model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                real = self._filled(buffer.shape, buffer) if buffer.is_meta else buffer
+                module._buffers[name] = real.to(device)
+        wide = torch.promote_types(dtype, torch.float32)
+        self._sums = {id(p): self._filled(p.shape, p).to(wide) for p in self.records}
+        sinks = {key: functools.partial(self._sink, key) for key in self._sums}
+        self.path = _Path(sinks, dtype, may_defer=True)
+        self.path.on_gpu = hollow
+        self.anatomy = Anatomy(self.model, job.blocks)
+        self.weights: dict[int, set[Tensor]] = defaultdict(set)
+
+    def run(self, batch: Any, recompute_attention: bool, counted: bool) -> Tally:
+        """With `counted`, the operations and bytes; without, the seconds."""
+        counting = Counting(self.hollow) if counted else None
+        run = _Sectioned(self, counting)
+        with counting or nullcontext(), self.anatomy.diverted(), self.path, torch.enable_grad():
+            with run.active(), self.path.recomputing_attention(recompute_attention):
+                terms = self._job.loss(self.model, trees.map_tensors(self._input, batch))
+                loss: Any = sum(objective.terms_of(terms, {"": 1}).values())
+                loss = tensor_parallel.whole(loss)
+            run.enter(AFTER, BACKWARD)
+            deferred = self.path.backward([loss], [torch.ones_like(loss)], defer=True)
+            del loss, terms
+            run.enter(AFTER, WEIGHT)
+            self.path.run_deferred(deferred)
+            run.enter(AFTER, WEIGHT)
+        self.model.zero_grad()
+        return run.tally
+
+    def _sink(self, key: int) -> tuple[Tensor, bool]:
+        return self._sums[key], False
+
+    def _filled(self, shape: Any, like: Tensor) -> Tensor:
+        if not like.is_floating_point():
+            return torch.zeros(shape, dtype=like.dtype, device=self.device)
+        if self.hollow:
+            return untouched(torch.empty(shape, dtype=self._dtype, device="meta"))
+        return torch.empty(shape, dtype=self._dtype, device=self.device).uniform_(-0.03, 0.03)
+
+    def _input(self, tensor: Tensor) -> Tensor:
+        return tensor.to(
+            self.device, self._dtype if tensor.is_floating_point() else None, copy=True
+        )
+
+
+class _Sectioned(Run):
+    def __init__(self, probe: Probe, counting: Counting | None) -> None:
+        super().__init__(probe.device)
+        self._probe, self._counting = probe, counting
+        self.tally: Tally = defaultdict(Counter)
+        self._now, self._since, self._alive = (BEFORE, FORWARD), time.perf_counter(), 0
+
+    def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if unit.block is None:
+            self._probe.weights[self._now[0]].update(unit.module.parameters())
+            return unit.forward(*args, **kwargs)
+        if self._now[0] == BEFORE:
+            self._watch((args, kwargs), BEFORE)
+        self._probe.weights[unit.block].update(unit.module.parameters())
+        self.enter(unit.block, FORWARD)
+        result = unit.forward(*args, **kwargs)
+        self._watch(result, unit.block)
+        self.enter(AFTER, FORWARD)
+        return result
+
+    def enter(self, part: int, phase: str) -> None:
+        """Close the account of what has run since the last call."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        account, counting, group = self.tally[self._now], self._counting, self._probe.group
+        account["seconds"] += time.perf_counter() - self._since
+        if counting:
+            account.update(counting.counts, grown=counting.alive - self._alive)
+            over = counting.peak - max(counting.alive, self._alive)
+            account["working"] = max(account["working"], over)
+            counting.counts.clear()
+            self._alive = counting.peak = counting.alive
+        if isinstance(group, PretendedGroup):
+            account.update(group.exchanges)
+            group.exchanges.clear()
+        self._now, self._since = (part, phase), time.perf_counter()
+
+    def _watch(self, values: Any, part: int) -> None:
+        """`part` made these values, so backward enters it where their gradient arrives."""
+        for tensor in filter(Tensor.is_floating_point, trees.tensors(values)):
+            own = tensor_parallel.local(tensor)
+            if own.requires_grad or part != BEFORE:
+                self.tally[part, FORWARD]["output"] += own.nbytes
+                self.tally[part, FORWARD]["sent"] += tensor.numel() * own.element_size()
+            if own.grad_fn is not None:
+                own.register_hook(self._arrival(part))
+
+    def _arrival(self, part: int) -> Callable[[Tensor], None]:
+        def arrived(gradient: Tensor) -> None:
+            self.enter(part, BACKWARD)
+            self._probe.path.after_gradients(lambda: self.enter(part, WEIGHT))
+
+        return arrived

@@ -1,0 +1,119 @@
+"""Goes through every layout that can run, and puts those that fit in order."""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from megatrain import schedule
+from megatrain.config import Config
+from megatrain.plan.costs import Costs, Variant
+from megatrain.plan.machine import Machine
+from megatrain.plan.prediction import Layout, Prediction, Predictor
+
+USABLE = 0.92
+"""The share of a device's memory for tensors. The rest is for the runtime and for fragments."""
+
+_MOST_CHUNKS = 4
+_SIMULATED_STEPS = 10_000
+_NEAR_MISS = 1.1  # The formula's memory is rough, so a layout this much too large is simulated too.
+
+
+class Ranking(NamedTuple):
+    """`fitting` is in order of time: first those that were simulated, then the rest."""
+
+    fitting: list[Prediction]
+    too_large: int
+    smallest: Prediction | None
+
+
+def micro_batch_sizes(config: Config) -> list[int]:
+    batch = config.topology.global_batch_size
+    powers = (2**n for n in range(batch.bit_length()))
+    return sorted(
+        {size for size in (*powers, config.topology.micro_batch_size) if batch % size == 0}
+    )
+
+
+def rank_layouts(config: Config, costs: Costs, machine: Machine, devices: int) -> Ranking:
+    predictor = Predictor(costs, machine, config.optimizer.offload.device != "none")
+    limit, budget = USABLE * machine.memory, _SIMULATED_STEPS
+    layouts, waiting = list(_layouts(config, costs, predictor, devices)), []
+    too_large: dict[Layout, Prediction] = {}
+    for layout in layouts:
+        # What does not fit with one micro-batch size does not with the larger ones that follow.
+        if (any_size := layout._replace(micro_batch=0, micro_batches=0)) not in too_large:
+            rough = predictor.predict(layout, False)
+            if sum(rough.memory) <= _NEAR_MISS * limit:
+                waiting.append(rough)
+            else:
+                too_large[any_size] = rough
+    waiting.sort(key=_order)
+    simulated: list[Prediction] = []
+    rest = []
+    for rough in waiting:
+        if budget > 0 or not simulated:
+            budget -= len(rough.layout.placement) * rough.layout.simulated_batches
+            exact = predictor.predict(rough.layout, True)
+            simulated += [exact] * (sum(exact.memory) <= limit)
+        elif sum(rough.memory) <= limit:
+            rest.append(rough)
+    fitting = sorted(simulated, key=_order) + rest
+    smallest = min([*waiting, *too_large.values()], key=lambda p: sum(p.memory), default=None)
+    return Ranking(fitting, len(layouts) - len(fitting), smallest)
+
+
+def _order(prediction: Prediction) -> tuple[float, float]:
+    return round(prediction.seconds, 6), sum(prediction.memory)
+
+
+def _layouts(config: Config, costs: Costs, predictor: Predictor, devices: int) -> Iterator[Layout]:
+    """Settings that have no effect on a layout, as ZeRO has none on one replica, are left out."""
+    batch = config.topology.global_batch_size
+    kinds = dict.fromkeys(variant[:3] for variant in costs.tables)
+    for (tensor, by_sequence, by_attention), size in itertools.product(
+        kinds, micro_batch_sizes(config)
+    ):
+        if by_attention and config.training.compile:
+            continue
+        table = predictor.table(Variant(tensor, by_sequence, by_attention, size))
+        blocks = len(table) - 3
+        for pipe in range(1, max(1, min(blocks, devices // tensor)) + 1):
+            data, odd = divmod(devices, tensor * pipe)
+            if odd or batch % (data * size):
+                continue
+            sizes = tensor, pipe, data, size, batch // data // size, by_sequence
+            recomputes = ["disabled", "every_layer", "every_pipe_stage"][: 2 + (pipe > 1)]
+            for name, laps in _schedules(pipe, blocks):
+                zeros = range(1 if data == 1 else 2 if name.startswith("zero_bubble") else 4)
+                splits = _splits(table[:-1, :3].sum(1), schedule.chunk_stages(name, pipe, laps))
+                rest = itertools.product(
+                    splits, ["attention"] if by_attention else recomputes, zeros
+                )
+                yield from (Layout(*sizes, name, laps, *each) for each in rest)
+
+
+def _schedules(pipe: int, blocks: int) -> Iterator[tuple[str, int]]:
+    for name in schedule.SCHEDULES if pipe > 1 else ["1f1b"]:
+        for laps in range(2, _MOST_CHUNKS + 1) if name == "interleaved" else [1]:
+            if len(schedule.chunk_stages(name, pipe, laps)) <= max(blocks, 1):
+                yield name, laps
+
+
+def _splits(seconds: np.ndarray, placement: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Balanced by time, and with as many blocks on each stage as can be."""
+    stages, (before, *blocks, after) = max(placement) + 1, seconds.tolist()
+    if len(set(blocks)) > 1:
+        sizes = schedule.balance(blocks, placement, before, after)
+        return [tuple(np.bincount(placement, sizes).astype(int).tolist())]
+    extra = [before * (s == 0) + after * (s == placement[-1]) for s in range(stages)]
+    loads = [(load, -stage, 0) for stage, load in enumerate(extra)]
+    heapq.heapify(loads)
+    for block in blocks:
+        load, stage, count = loads[0]
+        heapq.heapreplace(loads, (load + block, stage, count + 1))
+    balanced = tuple(count for *_, count in sorted(loads, key=lambda each: -each[1]))
+    even = (len(blocks) // stages,) * stages
+    return [balanced, even] if sum(even) == len(blocks) and even != balanced else [balanced]

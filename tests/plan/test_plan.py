@@ -1,0 +1,158 @@
+"""The planner's counts against formulas, and its answers against the config's own checks."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import megatrain as mt
+from megatrain.plan import costs
+from megatrain.plan.costs import Cost, Variant
+from megatrain.plan.counting import Counting, PretendedGroup
+from megatrain.plan.job import job_of
+from megatrain.plan.machine import CLUSTERS, read_cluster
+from megatrain.plan.output import settings
+from megatrain.plan.planning import make_plan
+from megatrain.plan.prediction import Layout, Predictor
+from megatrain.plan.probe import PHASES, Probe
+from megatrain.plan.search import USABLE
+
+ROOT = Path(__file__).resolve().parents[2]
+TINY = ROOT / "configs/gpt-tiny.yml"
+# Of that config: a block's matrices, its other weights, and the embedding and last norm.
+MATRICES, NORMS, ENDS = 192 * (192 + 2 * 64 + 192 + 3 * 512), 2 * 192, 513 * 192
+H100 = CLUSTERS["h100"]
+
+
+def config(*overrides):
+    return mt.Config.from_file(TINY, overrides=overrides)
+
+
+def described(tensor=1):
+    return costs.described(job_of(config(), None), config(), H100, [tensor])
+
+
+def command(*words):
+    full = [sys.executable, "-m", "megatrain", "plan", *map(str, words)]
+    with subprocess.Popen(full, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return output, usage.ru_maxrss * 1024
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return make_plan(config(), 4, "h100", None)
+
+
+def test_operations_and_live_bytes_are_counted():
+    rows, weight = torch.ones(8, 16), torch.ones(16, 4)
+    with Counting() as counting:
+        kept = (rows @ weight).exp()
+    assert counting.counts == {"products": 2 * 8 * 16 * 4, "moved": 2 * kept.nbytes}
+    assert (counting.alive, counting.peak) == (kept.nbytes, 2 * kept.nbytes)
+
+
+@pytest.mark.parametrize("hollow", [False, True])
+@pytest.mark.parametrize("tensor", [1, 2])
+def test_a_block_takes_two_operations_a_weight_and_token_in_each_phase(tensor, hollow):
+    job = job_of(config(), None)
+    probe = Probe(job, PretendedGroup(tensor), False, torch.float32, torch.device("cpu"), hollow)
+    tally = probe.run(job.batch(2), recompute_attention=False, counted=True)
+    assert [tally[1, phase]["products"] for phase in PHASES] == [2 * MATRICES * 256 / tensor] * 3
+    # Two ranks add up a tensor by gathering both.
+    reductions = [tally[1, phase]["all_gather", 2 * 4 * 256 * 192] for phase in PHASES]
+    assert reductions == [2 * (tensor - 1), 2 * (tensor - 1), 0]
+
+
+def test_a_layout_holds_what_the_formulas_say():
+    predictor, total = (
+        Predictor(described(), H100.machine(""), False),
+        4 * (MATRICES + NORMS) + ENDS,
+    )
+    layout = Layout(1, 1, 4, 1, 4, False, "1f1b", 1, (4,), "disabled", 0)
+    whole, shared = (predictor.predict(layout._replace(zero_stage=n), True).memory for n in (0, 1))
+    assert whole[:3] == (2 * total, 4 * total, 12 * total)
+    assert shared[:3] == (2 * total, 4 * total, 3 * total)
+    lean = predictor.predict(layout._replace(recompute="every_layer"), True)
+    assert lean.memory.activations < whole.activations
+    assert lean.seconds > predictor.predict(layout, True).seconds
+
+
+def test_a_larger_micro_batch_scales_the_work_and_not_the_weights():
+    found = described()
+    small, large = (Cost(*found.table(Variant(1, False, False, n))[1]) for n in (4, 16))
+    assert (large.forward, large.kept) == (4 * small.forward, 4 * small.kept)
+    assert large.weights == small.weights == 2 * (MATRICES + NORMS)
+
+
+def test_more_micro_batches_than_are_simulated_repeat_the_steady_state(monkeypatch):
+    predictor = Predictor(described(), H100.machine(""), False)
+    layout = Layout(1, 2, 1, 1, 40, False, "1f1b", 1, (2, 2), "disabled", 0)
+    short = predictor.predict(layout, True)
+    monkeypatch.setattr(Layout, "simulated_batches", 40)
+    full = predictor.predict(layout, True)
+    assert short.seconds == pytest.approx(full.seconds, rel=0.03)
+    assert short.memory == full.memory
+
+
+def test_every_layout_is_a_valid_config_of_the_same_batch(plan):
+    layouts = [each.layout for each in plan.ranking.fitting]
+    assert {each.schedule for each in layouts} == set(mt.schedule.SCHEDULES)
+    assert {(each.tensor, each.zero_stage) for each in layouts} == {
+        (tensor, zero) for tensor in (1, 2) for zero in range(4)
+    }
+    for layout in layouts:
+        sizes = config(*settings(layout)).topology
+        assert (sizes.world_size, sizes.global_batch_size) == (4, 16)
+
+
+def test_it_says_where_dropout_makes_another_run(plan):
+    rows = plan.to_json(0)["layouts"]
+    assert all((not r["changes_run"]) == ((r["micro_batch"], r["tensor"]) == (4, 1)) for r in rows)
+    still = make_plan(config("architecture.dropout=0"), 1, "a100", None)
+    assert not any(row["changes_run"] for row in still.to_json(0)["layouts"])
+
+
+def test_a_large_model_is_planned_and_never_built():
+    output, peak = command("configs/llama-8b.yml", "--devices=8", "--cluster=h100", "--json")
+    found = json.loads(output)
+    seconds = [each["step_seconds"] for each in found["layouts"]]
+    assert seconds == pytest.approx(sorted(seconds)) and found["too_large"]
+    assert all(sum(e["memory_bytes"].values()) <= USABLE * 79 * 2**30 for e in found["layouts"])
+    assert peak < 4 * 128256 * 4096  # Less than its embedding alone.
+
+
+def test_a_script_is_measured_on_this_machine_and_its_schedule_drawn():
+    small = "--set=topology={global_batch_size: 2, micro_batch_size: 1}"
+    output, _ = command("configs/mlp.yml", "--devices=2", "--top=0", small)
+    assert "1 x 2 x 1" in output and "1 x 1 x 2" in output
+    assert "attention" not in output  # It has none to recompute.
+    assert ("pipe_parallel_size=2" in output) == ("  stage 1  " in output)
+
+
+def test_a_cluster_is_read_from_a_file_as_windows_saves_it(tmp_path):
+    lines = [f"{key}: {value}" for key, value in H100.model_dump().items()]
+    (path := tmp_path / "my cluster.yml").write_text("\r\n".join(lines), encoding="utf-8-sig")
+    assert read_cluster(str(path)) == H100
+    path.write_text("\n".join(lines).replace("teraflops", "teraflop"))
+    with pytest.raises(mt.UserError, match="teraflops"):
+        read_cluster(str(path))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "devices", "cluster", "message"),
+    [
+        ([], 2, "b200", "Give a100, h100 or a YAML file"),
+        ([], 7, "h100", "No layout of 7 devices divides"),
+        (["architecture.intermediate_size=8000000"], 1, "h100", "No layout fits: the smallest"),
+    ],
+)
+def test_what_cannot_be_planned_says_why(overrides, devices, cluster, message):
+    with pytest.raises(mt.UserError, match=message):
+        make_plan(config(*overrides), devices, cluster, None)

@@ -1,0 +1,49 @@
+import json
+from collections import Counter
+
+import pytest
+
+import megatrain as mt
+from megatrain.profiling.summary import shares, table
+from megatrain.schedule import Exchange, Transfer
+from megatrain.timeline import Span
+from tests.oracle import Case, check, config
+
+
+def test_the_chosen_steps_of_all_ranks_are_traced_and_the_run_is_the_same(pool, tmp_path):
+    asked = ["profiler={profile_start_at_step: 2, profile_steps: 5}", f"logger.log_dir={tmp_path}"]
+    asked.append("trainer.train_iterations=3")
+    check(pool, Case(), config(1, 2, 2, zero=1, pipe_schedule="zero_bubble", overrides=asked))
+    events = json.loads((tmp_path / "profile/trace.json").read_text())["traceEvents"]
+    spans = [event for event in events if event["ph"] == "X"]
+    kinds = Counter((event["pid"], event["cat"]) for event in spans)
+    for rank in range(4):
+        assert [kinds[rank, kind] for kind in ("step", "forward", "backward")] == [2, 4, 4]
+        assert kinds[rank, "network"] and kinds[rank, "optimizer"]
+    assert {event["name"] for event in spans if event["cat"] == "step"} == {"step 2", "step 3"}
+    assert (tmp_path / "profile/timeline.png").read_bytes().startswith(b"\x89PNG")
+    summary = (tmp_path / "profile/summary.txt").read_text()
+    assert "rank 3 (stage 1, replica 1)" in summary and "The slowest is rank" in summary
+
+
+def test_a_wait_is_bubble_until_its_message_is_sent():
+    message = (Transfer(False, 0, 1, peer=0),)
+    first = [Span("forward", "", 0, 4), Span("exchange", str(Exchange(message)), 4, 4.5)]
+    first += [Span("step", "", 0, 20), Span("totals", "", 5, 16), Span("network", "", 6, 16)]
+    second = [Span("data", "", 0, 1), Span("exchange", str(Exchange((), message)), 1, 6)]
+    second += [Span("backward", "", 6, 16), Span("network", "", 7, 8)]
+    second += [Span("optimizer", "", 16, 19), Span("step", "", 1, 20)]
+    assert shares(first, [first, second]) == {
+        "compute": 4,
+        "bubble": 10,
+        "network": 0.5,
+        "other": 5.5,
+    }
+    expected = {"data": 1, "bubble": 3, "network": 3, "compute": 9, "optimizer": 3, "other": 1}
+    assert shares(second, [first, second]) == expected
+    assert "The slowest is b: it works 19% longer" in table({"a": first, "b": second}, 2)
+
+
+def test_a_range_after_the_end_of_the_run_is_refused():
+    with pytest.raises(mt.UserError, match="start_at_step is 10, but the run ends at step 6"):
+        config(overrides=["profiler.profile_steps=2", "trainer.train_iterations=6"])
