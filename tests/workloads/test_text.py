@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 import sentencepiece
 
+from megatrain import textfiles
 from megatrain.errors import UserError
 from megatrain.workloads.cache import cached
 from megatrain.workloads.text import encoding, tokenizers
@@ -39,10 +40,23 @@ def corpus(tmp_path, data, name="my téxt.txt"):
         ("a.jsonl.xz", lzma.compress("\n".join(map(json.dumps, RECORDS)).encode())),
         ("a.jsonl", "\n\n".join(map(json.dumps, RECORDS)).encode("utf-8-sig")),
         ("a.json", json.dumps(RECORDS, indent=2)),
+        ("a.jsonl", "\n".join(json.dumps(record, indent=2) for record in RECORDS)),
     ],
 )
 def test_files_as_people_save_them_read_alike(tmp_path, name, data):
     assert list(corpus(tmp_path, data, name).lines()) == LINES
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize("block", [1, 7])
+def test_an_array_is_read_a_record_at_a_time(tmp_path, monkeypatch, indent, block):
+    monkeypatch.setattr(textfiles, "_BLOCK_CHARACTERS", block)
+    record = {"text": '"é🙂\\], ' * 9, "more": [True, None, -1.5e-7, float("-inf"), {}]}
+    source = corpus(tmp_path, json.dumps([record] * 100, indent=indent), "a.json")
+    read = []
+    documents = source.documents(read.append)
+    assert next(documents) == [record["text"]] and len(read) * block < 400
+    assert list(documents) == [[record["text"]]] * 99
 
 
 def test_a_folder_is_read_in_order_without_its_other_files(tmp_path, caplog):
@@ -63,6 +77,8 @@ def test_a_folder_is_read_in_order_without_its_other_files(tmp_path, caplog):
         ("a.gz", gzip.compress(TEXT.encode(), mtime=0)[:-12], "cut short or damaged"),
         ("a.txt", b"a\n" * 50000 + b"\xff", "line 50001"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": ', "line 3: not valid JSON"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}\n', "line 3: not valid JSON"),
+        ("a.jsonl", '["a", "b"]\n["c", "d"]', "record 3: there is no text"),
         ("a.jsonl", '{"body": "a"}', "line 1.*fields are body.*data.text_key"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -4,9 +4,11 @@ import json
 import logging
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -20,6 +22,8 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", *_JSON_SUFFIXES)
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _NOT_TEXT = (".zip", ".tar", ".tgz", ".parquet", ".pdf", ".docx")
+_GAP = re.compile(r"[\s,]*")
+_DECODER = json.JSONDecoder(strict=False)
 
 log = logging.getLogger("megatrain")
 
@@ -82,14 +86,18 @@ def _beating(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def _lines(blocks: Iterable[str], longest: float = math.inf) -> Iterator[str]:
-    rest = ""
+    begun: list[str] = []
+    size = 0
     for block in blocks:
-        *lines, rest = (rest + block).split("\n")
-        yield from lines
-        if len(rest) > longest:
-            yield rest
-            rest = ""
-    yield rest
+        *lines, rest = block.split("\n")
+        for line in lines:
+            yield "".join([*begun, line])
+            begun, size = [], 0
+        begun.append(rest)
+        if (size := size + len(rest)) > longest:
+            yield "".join(begun)
+            begun, size = [], 0
+    yield "".join(begun)
 
 
 def _files_in(folder: Path) -> list[Path]:
@@ -110,7 +118,7 @@ def _files_in(folder: Path) -> list[Path]:
     return texts
 
 
-def _json_texts(blocks: Iterable[str], path: Path, key: str) -> Iterator[str]:
+def _json_texts(blocks: Iterator[str], path: Path, key: str) -> Iterator[str]:
     for place, record in _json_records(blocks, path):
         text = record.get(key) if isinstance(record, dict) else record
         if text is None and isinstance(record, dict) and key in record:
@@ -125,22 +133,45 @@ def _json_texts(blocks: Iterable[str], path: Path, key: str) -> Iterator[str]:
         yield text.encode(errors="replace").decode()
 
 
-def _json_records(blocks: Iterable[str], path: Path) -> Iterator[tuple[str, Any]]:
-    lines = ((n, line) for n, line in enumerate(_lines(blocks), 1) if line.strip())
-    for index, (number, line) in enumerate(lines):
-        if index == 0 and (line.lstrip().startswith("[") or line.strip() == "{"):
-            whole = _parsed("".join(read_blocks(path, what="corpus")), path, 1)
-            records = whole if isinstance(whole, list) else [whole]
-            yield from ((f"record {n}", record) for n, record in enumerate(records, 1))
-            return
-        yield f"line {number}", _parsed(line, path, number)
+def _json_records(blocks: Iterator[str], path: Path) -> Iterator[tuple[str, Any]]:
+    head = next(blocks, "")
+    if re.match(r"\s*(\[|\{\s*\n)", head):
+        values = enumerate(_json_values(head, blocks, path), 1)
+        yield from ((f"record {number}", value) for number, value in values)
+        return
+    for number, line in enumerate(_lines(chain([head], blocks)), 1):
+        try:
+            if line.strip():
+                yield f"line {number}", _DECODER.decode(line)
+        except json.JSONDecodeError as error:
+            raise _not_json(error, path, number) from None
 
 
-def _parsed(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"corpus {path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}). "
-            "Write one JSON object a line, or name the file .txt if it is plain text."
-        ) from None
+def _json_values(text: str, blocks: Iterator[str], path: Path) -> Iterator[Any]:
+    """The elements of an array, or objects in a row, however they are laid over the lines."""
+    is_open = text.lstrip().startswith("[")
+    at, line = text.index("[") + 1 if is_open else 0, 1
+    while True:
+        at = gap.end() if (gap := _GAP.match(text, at)) else at
+        if is_open and text.startswith("]", at):
+            at, is_open = at + 1, False
+            continue
+        try:
+            value, at = _DECODER.raw_decode(text, at)
+            yield value
+        except json.JSONDecodeError as error:
+            is_cut = error.msg.startswith("Unterminated") or error.pos > len(text) - 16
+            # A long record's share of the text doubles, so that it is not parsed once a block.
+            if is_cut and (more := "".join(islice(blocks, 1 + (len(text) - at) // 2**16))):
+                text, at, line = text[at:] + more, 0, line + text.count("\n", 0, at)
+            elif is_open or at < len(text):
+                raise _not_json(error, path, line) from None
+            else:
+                return
+
+
+def _not_json(error: json.JSONDecodeError, path: Path, first_line: int) -> UserError:
+    return UserError(
+        f"corpus {path}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}). "
+        "Write one JSON object a line, or name the file .txt if it is plain text."
+    )
