@@ -64,6 +64,9 @@ def test_a_folder_is_read_in_order_without_its_other_files(tmp_path, caplog):
     for name, data in {"c.txt": LINES[2], "b/x": LINES[1], "a.md": LINES[0]}.items():
         corpus(tmp_path, data, name)
     corpus(tmp_path, b"\0", "._a.txt"), corpus(tmp_path, b"\0", "photo.jpg")
+    (tmp_path / "b/up").symlink_to("..")
+    (tmp_path / "tokens.tokenizer").mkdir()
+    corpus(tmp_path, "[PAD]", "tokens.tokenizer/vocab.txt")
     assert list(Corpus.at(tmp_path).lines()) == LINES
     assert "photo.jpg" in caplog.text
 
@@ -93,6 +96,12 @@ def test_missing_and_empty_places_are_named(tmp_path):
         Corpus.at(tmp_path / "absent.txt")
     with pytest.raises(UserError, match="holds no text"):
         Corpus.at(tmp_path)
+    (tmp_path / "link.txt").symlink_to("absent.txt")
+    with pytest.raises(UserError, match="link.txt cannot be read"):
+        Corpus.at(tmp_path)
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UserError, match="pipe is not a file"):
+        Corpus.at(tmp_path / "pipe")
 
 
 def test_a_vocabulary_too_small_for_the_characters_is_refused(tmp_path):

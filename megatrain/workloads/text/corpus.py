@@ -5,19 +5,21 @@ import logging
 import math
 import os
 import re
+import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NoReturn
 
 from megatrain import heartbeat
 from megatrain.errors import UserError
 from megatrain.textfiles import Report, read_blocks
 from megatrain.workloads.cache import digest
 
+TOKENIZER_SUFFIX = ".tokenizer"
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", *_JSON_SUFFIXES)
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
@@ -42,11 +44,7 @@ class Corpus:
             return cls(str(path), tuple(_files_in(path)), text_key)
         if _kind(path) in _NOT_TEXT:
             raise UserError(f"{path} is not plain text. Unpack it, or convert it to text.")
-        try:
-            path.stat()
-        except OSError as error:
-            raise UserError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-        return cls(str(path), (path,), text_key)
+        return cls(str(path), (_readable(path),), text_key)
 
     @classmethod
     def default(cls) -> "Corpus":
@@ -100,12 +98,33 @@ def _lines(blocks: Iterable[str], longest: float = math.inf) -> Iterator[str]:
     yield "".join(begun)
 
 
+def _readable(path: Path) -> Path:
+    try:
+        mode = path.stat().st_mode
+    except OSError as error:
+        _refuse(error)
+    if not stat.S_ISREG(mode):
+        raise UserError(
+            f"{path} is not a file, and a corpus is read more than once. Save it in one."
+        )
+    return path
+
+
+def _refuse(error: OSError) -> NoReturn:
+    raise UserError(f"{error.filename} cannot be read: {error.strerror}. Check the path.") from None
+
+
 def _files_in(folder: Path) -> list[Path]:
-    found = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
+        # A link may lead back to a folder that was read, and a tokenizer's files are no corpus.
+        if (real := os.path.realpath(parent)) in seen or parent.endswith(TOKENIZER_SUFFIX):
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
         found += [Path(parent, name) for name in names if not name.startswith(".")]
-    texts = sorted(path for path in found if _kind(path) in ("", *_SUFFIXES))
+    texts = sorted(_readable(path) for path in found if _kind(path) in ("", *_SUFFIXES))
     if not texts:
         raise UserError(
             f"The folder {folder} holds no text. Its files must end in {', '.join(_SUFFIXES)} or "

@@ -10,13 +10,12 @@ from tqdm import tqdm
 
 from megatrain.errors import UserError
 from megatrain.workloads.text import token_files, tokenizers
-from megatrain.workloads.text.corpus import Corpus
+from megatrain.workloads.text.corpus import TOKENIZER_SUFFIX, Corpus
 from megatrain.workloads.text.encoding import encode
 from megatrain.workloads.text.tokenizers import Tokenizer
 from megatrain.workloads.text.training import LOSSLESS, trained_tokenizer
 
-_TOKENIZER = ".tokenizer"
-_PARTS = (_TOKENIZER, ".bin", ".idx")  # The index comes last, and makes the set whole.
+_PARTS = (TOKENIZER_SUFFIX, ".bin", ".idx")  # The index comes last, and makes the set whole.
 
 
 def prepare(
@@ -59,7 +58,7 @@ def prepare(
 
 
 def tokenizer_beside(prefix: Path) -> Tokenizer | None:
-    folder = token_files.beside(prefix, _TOKENIZER)
+    folder = token_files.beside(prefix, TOKENIZER_SUFFIX)
     return tokenizers.load(str(folder), "data.train") if folder.is_dir() else None
 
 
@@ -67,7 +66,7 @@ def _write(corpora: Sequence[Corpus], tokenizer: Tokenizer, prefix: Path) -> tup
     size = sum(path.stat().st_size for corpus in corpora for path in corpus.files)
     with tqdm(total=size, unit="B", unit_scale=True, desc="Tokenizing", mininterval=1) as bar:
         counts = encode(corpora, tokenizer, prefix, bar.update)
-    folder = token_files.beside(prefix, _TOKENIZER)
+    folder = token_files.beside(prefix, TOKENIZER_SUFFIX)
     folder.mkdir()
     for name, data in tokenizer.files.items():
         (folder / name).write_bytes(data)
