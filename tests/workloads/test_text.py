@@ -39,6 +39,7 @@ def corpus(tmp_path, data, name="my téxt.txt"):
         ("a.txt", bz2.compress(TEXT.encode())),
         ("a.jsonl.xz", lzma.compress("\n".join(map(json.dumps, RECORDS)).encode())),
         ("a.jsonl", "\n\n".join(map(json.dumps, RECORDS)).encode("utf-8-sig")),
+        ("part-0.gz", gzip.compress("\n".join(map(json.dumps, RECORDS)).encode(), mtime=0)),
         ("a.json", json.dumps(RECORDS, indent=2)),
         ("a.jsonl", "\n".join(json.dumps(record, indent=2) for record in RECORDS)),
     ],
@@ -76,6 +77,7 @@ def test_a_folder_is_read_in_order_without_its_other_files(tmp_path, caplog):
     [
         ("a.txt", " \n\n", "holds no text"),
         ("a.txt", TEXT.encode("latin-1"), "a.txt, line 1.*UTF-8"),
+        ("a.csv", "id,text\n1,a", "convert it to text or JSON lines"),
         ("a.tar.gz", gzip.compress(b"text"), "Unpack"),
         ("a.gz", gzip.compress(TEXT.encode(), mtime=0)[:-12], "cut short or damaged"),
         ("a.txt", b"a\n" * 50000 + b"\xff", "line 50001"),

@@ -21,9 +21,10 @@ from megatrain.workloads.cache import digest
 
 TOKENIZER_SUFFIX = ".tokenizer"
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens", *_JSON_SUFFIXES)
+_TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens")
+_SUFFIXES = (*_TEXT_SUFFIXES, *_JSON_SUFFIXES)
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-_NOT_TEXT = (".zip", ".tar", ".tgz", ".parquet", ".pdf", ".docx")
+_NOT_TEXT = (".zip", ".tar", ".tgz", ".parquet", ".pdf", ".docx", ".csv", ".tsv")
 _GAP = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder(strict=False)
 
@@ -43,7 +44,9 @@ class Corpus:
         if path.is_dir():
             return cls(str(path), tuple(_files_in(path)), text_key)
         if _kind(path) in _NOT_TEXT:
-            raise UserError(f"{path} is not plain text. Unpack it, or convert it to text.")
+            raise UserError(
+                f"{path} is not plain text. Unpack it, or convert it to text or JSON lines."
+            )
         return cls(str(path), (_readable(path),), text_key)
 
     @classmethod
@@ -52,7 +55,7 @@ class Corpus:
 
     @cached_property
     def fingerprint(self) -> str:
-        parts = [part for file in self.files for part in (file, _kind(file) in _JSON_SUFFIXES)]
+        parts = [part for file in self.files for part in (file, _is_json(file))]
         return digest([self.text_key, *parts] if parts else sorted(topics.items()))
 
     def documents(self, report: Report | None = None) -> Iterator[Iterable[str]]:
@@ -61,7 +64,7 @@ class Corpus:
             yield from ([topics[name]] for name in sorted(topics))
         for path in self.files:
             blocks = _beating(read_blocks(path, what="corpus", report=report))
-            if _kind(path) in _JSON_SUFFIXES:
+            if _is_json(path):
                 yield from ([text] for text in _json_texts(blocks, path, self.text_key))
             else:
                 yield blocks
@@ -75,6 +78,13 @@ class Corpus:
 def _kind(path: Path) -> str:
     suffix = path.suffix.lower()
     return path.with_suffix("").suffix.lower() if suffix in _COMPRESSED else suffix
+
+
+def _is_json(path: Path) -> bool:
+    """Where the name does not tell, as `wiki_00` and `part-0.gz` do not, the first record does."""
+    if _kind(path) in _SUFFIXES:
+        return _kind(path) in _JSON_SUFFIXES
+    return bool(re.match(r'[\s\[]*\{\s*"', next(read_blocks(path, what="corpus"), "")))
 
 
 def _beating(blocks: Iterable[str]) -> Iterator[str]:
