@@ -148,8 +148,8 @@ def test_the_lossless_tokenizer_gives_any_text_back(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["lossless", "prefixed", "bytes"])
-def test_cutting_a_document_into_passages_changes_no_token(tmp_path, monkeypatch, kind):
-    text = "\n\n  ".join(LINES * 20)
+@pytest.mark.parametrize("text", ["\n\n  ".join(LINES * 20), "日本語の文。\n" * 50], ids=range(2))
+def test_cutting_a_document_into_passages_changes_no_token(tmp_path, monkeypatch, kind, text):
     source = corpus(tmp_path, text)
     if kind == "bytes":
         tokenizer = tokenizers.load(str(byte_pairs(tmp_path / "bpe")), "")

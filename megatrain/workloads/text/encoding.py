@@ -16,7 +16,7 @@ from megatrain.workloads.text.corpus import Corpus
 from megatrain.workloads.text.token_files import TokenFile
 from megatrain.workloads.text.tokenizers import Tokenizer
 
-_FORMAT = 2
+_FORMAT = 3
 _PASSAGE, _BATCH = 2**13, 2**20  # in characters
 # No tokenizer joins a word to the space after it. Text with no spaces is cut after a line.
 _CUTS = re.compile(r".*\w(?= \w)", re.S), re.compile(r".*\S\n(?=\S)", re.S)
@@ -25,6 +25,9 @@ log = logging.getLogger("megatrain")
 
 
 class _Passage(NamedTuple):
+    """`lead` takes the space that a tokenizer puts before a text. Its tokens are left out."""
+
+    lead: str
     text: str
     ends_document: bool
 
@@ -55,17 +58,18 @@ def encode(
 
 def _passages(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Passage]:
     """A document in short parts, whose tokens are those of the whole. A blank one has none."""
-    text, begun = "", False
+    lead, text, begun = "", "", False
     for block in blocks:
         text, at = text + block, 0
         while len(text) - at > _PASSAGE:
             cuts = (pattern.match(text, at, at + _PASSAGE) for pattern in _CUTS)
             cut = next((found.end() for found in cuts if found), at + _PASSAGE)
-            yield _Passage(text[at:cut], False)
+            yield _Passage(lead, text[at:cut], False)
+            lead = "\n" * (tokenizer.adds_space and not text[cut].isspace())
             at, begun = cut + (text[cut] == " " and tokenizer.adds_space), True
         text = text[at:]
     if begun or text.strip():
-        yield _Passage(text, True)
+        yield _Passage(lead, text, True)
 
 
 def _encoded(
@@ -73,9 +77,13 @@ def _encoded(
 ) -> Iterator[tuple[list[int], bool]]:
     """The tokenizers spread a batch over the cores, while this thread reads and writes."""
 
+    skipped = {lead: len(tokenizer.encode([lead])[0]) for lead in ("", "\n")}
+
     def work(batch: list[_Passage]) -> list[tuple[list[int], bool]]:
-        pairs = zip(tokenizer.encode([passage.text for passage in batch]), batch, strict=True)
-        return [(ids + [tokenizer.end] * ends, ends) for ids, (_, ends) in pairs]
+        pairs = zip(tokenizer.encode([lead + text for lead, text, _ in batch]), batch, strict=True)
+        return [
+            (ids[skipped[lead] :] + [tokenizer.end] * ends, ends) for ids, (lead, _, ends) in pairs
+        ]
 
     with ThreadPoolExecutor(1) as pool:
         waiting: deque = deque()
