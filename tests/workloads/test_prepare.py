@@ -110,6 +110,13 @@ def test_earlier_files_outlive_a_second_run_and_a_failed_one(tmp_path, text):
     assert TokenFile(tmp_path / "a").tokens.tolist() == before * 2
 
 
+def test_a_link_to_a_tokenizer_is_replaced_and_not_followed(tmp_path, text):
+    (tmp_path / "a.tokenizer").symlink_to(words := word_pieces(tmp_path / "words"))
+    before = sorted(words.iterdir())
+    prepare(text, "-o", tmp_path / "a", "--tokenizer", words, "--overwrite")
+    assert len(TokenFile(tmp_path / "a").tokens) and sorted(words.iterdir()) == before
+
+
 def test_bert_reads_token_files_as_it_reads_their_text(tmp_path, text):
     words = word_pieces(tmp_path / "words")
     prepare(text, "-o", tmp_path / "a", "--tokenizer", words)

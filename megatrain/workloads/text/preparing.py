@@ -1,7 +1,6 @@
 """`megatrain prepare`: token files, with their tokenizer beside them."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,8 +41,8 @@ def prepare(
             else:
                 tokenizer = tokenizers.load(tokenizer_name, "--tokenizer")
             documents, tokens = _write(corpora, tokenizer, Path(folder, "new"))
-            targets[-1].unlink(missing_ok=True)
-            shutil.rmtree(targets[0], ignore_errors=True)
+            for old in filter(os.path.lexists, reversed(targets)):
+                old.replace(Path(folder, f"old{old.suffix}"))
             for part, target in zip(_PARTS, targets, strict=True):
                 Path(folder, f"new{part}").replace(target)
     except OSError as error:
