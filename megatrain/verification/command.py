@@ -18,26 +18,31 @@ def run_verified(job: Callable[[], None], steps: int, blocks: int | None, count:
         keep_blocks, check_count = blocks, count
 
         def train_step(self, batch: Any) -> StepResult:
-            engines[:] = [self]
+            if self not in engines:
+                engines.append(self)
             result = super().train_step(batch)
-            if self.steps_checked == steps or self.global_step >= steps + _MOST_SKIPPED:
-                _finish(engines)
+            if self.steps_checked >= steps or self.global_step >= steps + _MOST_SKIPPED:
+                raise SystemExit(0)
             return result
 
     for module in (megatrain, megatrain.engine):
         vars(module)["Engine"] = Engine
-    job()
-    _finish(engines)
+    try:
+        job()
+    except SystemExit as end:  # Enough steps are checked, or the script ends itself.
+        if end.code:
+            raise
+    _finish([engine for engine in engines if engine.steps_checked])
 
 
 def _finish(engines: list[VerifyingEngine]) -> NoReturn:
-    if not engines or not engines[0].steps_checked:
+    if not engines:
         raise UserError(
             "The job made no update through a megatrain.Engine, so there is nothing to verify. "
             "Check that it trains, and that trainer.train_iterations is not 0."
         )
-    (engine,) = engines
-    if engine.is_main:
-        print(f"\n{engine.report}", flush=True)
-    engine.topology.world.barrier()
-    raise SystemExit(int(engine.is_main and bool(engine.report.problems)))
+    reports = [engine.report for engine in engines if engine.is_main]
+    for report in reports:
+        print(f"\n{report}", flush=True)
+    engines[0].topology.world.barrier()
+    raise SystemExit(int(any(report.problems for report in reports)))

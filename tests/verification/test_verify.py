@@ -13,6 +13,7 @@ from torch import nn
 import megatrain as mt
 from megatrain.kernels import layers
 from megatrain.optim import Optimizer
+from megatrain.verification.command import run_verified
 from tests.oracle import PLAN, Block, Case, Language, config, labelled, language_loss
 
 ROOT = Path(__file__).parents[2]
@@ -173,6 +174,20 @@ def test_the_command_verifies_a_workload_and_leaves_nothing(tmp_path, monkeypatc
     done = command(tmp_path / "work", ROOT / "configs/gpt-tiny.yml", *flags)
     assert done.returncode == 0 and "Verified." in done.stdout, done.stdout + done.stderr
     assert "not checked" not in done.stdout and not list((tmp_path / "work").iterdir())
+
+
+def test_every_engine_of_a_script_that_exits_by_itself_is_judged(monkeypatch, capsys):
+    for module in (mt, mt.engine):
+        monkeypatch.setattr(module, "Engine", mt.Engine)
+
+    def job():
+        for count in (None, labelled):
+            mt.Engine(Language(), language_loss, config(), count=count).train_step(BATCHES[0])
+        sys.exit(0)
+
+    with pytest.raises(SystemExit, match="1"):
+        run_verified(job, 3, None, True)
+    assert re.findall("Failed|Verified", capsys.readouterr().out) == ["Failed", "Verified"]
 
 
 SCRIPT = """
