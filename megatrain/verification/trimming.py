@@ -1,8 +1,10 @@
 """Makes a deep model shallow, so that one process can hold it."""
 
+import copy
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from fnmatch import filter as matching
+from typing import Any
 
 from torch import nn
 
@@ -21,10 +23,12 @@ def keep_first_blocks(model: nn.Module, blocks: str | Sequence[str] | None, most
                 if seen[kind] > most:
                     del listed._modules[name]
         lengths[before] = len(listed._modules)
+    copies: dict[int, Any] = {}  # The caller may build the whole model from the same settings.
     for module in model.modules():
         config = vars(module).get("config")  # Some of Hugging Face's models count by it.
         if config is not None and getattr(config, "num_hidden_layers", None) in lengths:
-            config.num_hidden_layers = lengths[config.num_hidden_layers]
+            own = vars(module)["config"] = copy.deepcopy(config, copies)
+            own.num_hidden_layers = lengths[config.num_hidden_layers]
     return model
 
 

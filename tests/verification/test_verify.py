@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -151,6 +152,22 @@ def test_a_few_blocks_of_a_model_that_is_never_whole_are_enough():
     layout, plan = config(2, 2, layers_per_stage=[20, 20]), PLAN | {"blocks.39.up": "column"}
     report = verify(layout, lambda: lambda: Language(40), loss, keep_blocks=2, shard=plan)
     assert "first 2 blocks" in report
+
+
+def test_keeping_a_few_blocks_leaves_the_callers_settings_alone():
+    settings = SimpleNamespace(num_hidden_layers=4)
+
+    def build():
+        model = Language(settings.num_hidden_layers)
+        model.config = settings
+        return model
+
+    def loss(model, batch):
+        assert model.config.num_hidden_layers == len(model.blocks) == 2
+        return language_loss(model, batch)
+
+    verify(config(), lambda: build, loss, keep_blocks=2)
+    assert settings.num_hidden_layers == 4
 
 
 def test_the_ranks_errors_are_raised():
