@@ -1,6 +1,8 @@
 """The loader that follows an engine's progress."""
 
-from collections.abc import Iterator
+import logging
+import time
+from collections.abc import Iterator, Sized
 from typing import TYPE_CHECKING, Any
 
 from megatrain import timeline
@@ -8,6 +10,8 @@ from megatrain.data import BatchGeometry, MicroBatches, TrainLoader, one_pass
 
 if TYPE_CHECKING:
     from megatrain.engine.engine import Engine
+
+_SILENT_SECONDS = 60  # Any longer, and an evaluation looks like a hang.
 
 
 class Loader:
@@ -60,7 +64,14 @@ def _timed(steps: Iterator[MicroBatches]) -> Iterator[MicroBatches]:
 def each_sample_once(
     engine: "Engine", dataset: Any, max_batches: int | None, options: dict[str, Any]
 ) -> Iterator[MicroBatches]:
-    return one_pass(dataset, geometry(engine), max_batches=max_batches, **_options(engine, options))
+    done, spoken, own = 0, time.monotonic(), _options(engine, options)
+    for step in one_pass(dataset, geometry(engine), max_batches=max_batches, **own):
+        if done and engine.is_main and time.monotonic() - spoken >= _SILENT_SECONDS:
+            total = f" of {len(dataset):,}" if isinstance(dataset, Sized) else ""
+            logging.getLogger("megatrain").info("Evaluated %s%s samples", f"{done:,}", total)
+            spoken = time.monotonic()
+        yield step
+        done += step.samples
 
 
 def geometry(engine: "Engine") -> BatchGeometry:

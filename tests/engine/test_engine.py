@@ -1,6 +1,7 @@
 """The engine's contract with a script."""
 
 import copy
+import logging
 import random
 from dataclasses import dataclass
 from functools import partial
@@ -97,6 +98,14 @@ def test_evaluation_takes_any_number_of_samples(pool):
     for whole, in_steps, logits in pool.run(8, evaluated, config(**EVERY_AXIS), batch):
         assert whole == in_steps == pytest.approx(language_loss(model, batch).item(), 1e-12)
         torch.testing.assert_close(logits, model(batch["tokens"]), rtol=1e-12, atol=1e-12)
+
+
+def test_a_long_evaluation_says_how_far_it_is(monkeypatch, caplog):
+    monkeypatch.setattr("megatrain.engine.loader._SILENT_SECONDS", 0)
+    monkeypatch.setattr(logging.getLogger("megatrain"), "propagate", True)
+    caplog.set_level(logging.INFO, "megatrain")
+    engine_for(Case(), config()).predict(lambda model, batch: batch, list(range(20)))
+    assert caplog.messages[-2:] == ["Evaluated 8 of 20 samples", "Evaluated 16 of 20 samples"]
 
 
 def test_a_step_with_nothing_labelled_counts_but_moves_nothing():
