@@ -37,6 +37,7 @@ _READY_PLANS = {
     },
     "gpt2": {"*.attn.c_attn": "qkv", "*.c_fc": "column", "*.c_proj": "row", "wte": "vocabulary"},
 }
+_QUANTIZED = re.compile(r"\.(weight_scale(_inv)?|weight\.absmax|SCB|qweight)$")
 
 
 def own_plan(model: nn.Module) -> dict[str, str]:
@@ -61,6 +62,11 @@ def stored_names(model: nn.Module, stored: Collection[str]) -> dict[str, str]:
     """
     own = model.state_dict(keep_vars=True)
     found = {name: name for name in stored if name in own}
+    if marks := [name for name in stored if name not in own and _QUANTIZED.search(name)]:
+        raise UserError(
+            f"weights= holds {marks[0]}, so it is quantized, and its values mean nothing without "
+            "their scales. Give the model's weights from before they were quantized."
+        )
     path, part = next(iter(_pretrained_parts(model).items()), ("", None))
     if part is None:
         return found

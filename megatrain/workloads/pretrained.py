@@ -21,7 +21,10 @@ def settings_of(model: str) -> dict[str, Any]:
     path = find_file(model, "config.json", KEY)
     if path is None:
         raise UserError(f"{KEY}: {model} has no config.json. Name a Hugging Face model.")
-    return _read_json(path)
+    settings = _read_json(path)
+    if settings.get("quantization_config"):
+        raise UserError(f"{KEY}: {model} is quantized. Name the model that it was made from.")
+    return settings
 
 
 def require(model: str, settings: Mapping[str, Any], fixed: Mapping[str, Any], kind: str) -> None:

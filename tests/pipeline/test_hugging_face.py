@@ -4,6 +4,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from safetensors.torch import save_file
 
 import megatrain as mt
 from tests.oracle import VOCABULARY, Case, assert_same, config, entropy, on_layout, plain
@@ -175,3 +176,11 @@ def test_weights_that_need_converting_are_refused(tmp_path):
     mixtral().save_pretrained(tmp_path)
     with pytest.raises(mt.UserError, match="experts.*save_original_format=False"):
         mt.Engine(mixtral, routed_loss, config(), weights=tmp_path)
+
+
+def test_quantized_weights_are_refused(tmp_path):
+    case = CASES["llama"]
+    stored = {"lm_head.weight": case.build().lm_head.weight.to(torch.float8_e4m3fn)}
+    save_file(stored | {"lm_head.weight_scale": torch.ones(1)}, tmp_path / "model.safetensors")
+    with pytest.raises(mt.UserError, match="lm_head.weight_scale, so it is quantized"):
+        mt.Engine(case.model, case.loss, config(), weights=tmp_path)

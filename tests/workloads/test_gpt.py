@@ -148,6 +148,7 @@ def test_shapes_that_cannot_run_are_refused(overrides, message):
     [
         ({"model_type": "qwen2"}, "has model_type 'qwen2'.*from a script"),
         ({"model_type": "llama", "rope_scaling": {"type": "yarn"}}, "only Llama 3's"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "fp8"}}, "is quantized"),
     ],
 )
 def test_a_pretrained_model_with_other_maths_is_refused(tmp_path, settings, message):
