@@ -37,6 +37,8 @@ def test_a_wait_is_bubble_until_its_message_is_sent():
         "compute": 4,
         "bubble": 10,
         "network": 0.5,
+        "data": 0,
+        "optimizer": 0,
         "other": 5.5,
     }
     expected = {"data": 1, "bubble": 3, "network": 3, "compute": 9, "optimizer": 3, "other": 1}
