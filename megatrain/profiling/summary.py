@@ -1,5 +1,6 @@
 """The table of where a step's time goes."""
 
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -11,11 +12,11 @@ _MOST_ROWS = 8
 
 
 def table(ranks: Mapping[str, Sequence[Span]], stages: int) -> str:
-    spans = list(ranks.values())
+    spans = list(map(_of_training, ranks.values()))
     steps, alike = sum(span.kind == "step" for span in spans[0]), len(spans) // stages
     rows = {
         name: shares(own, spans[rank % alike :: alike])
-        for rank, (name, own) in enumerate(ranks.items())
+        for rank, (name, own) in enumerate(zip(ranks, spans, strict=True))
     }
     busy = {name: sum(row.values()) - row["bubble"] - row["network"] for name, row in rows.items()}
     slowest, mean = max(busy, key=busy.__getitem__), sum(busy.values()) / len(busy)
@@ -53,6 +54,12 @@ def shares(own: Sequence[Span], pipeline: Sequence[Sequence[Span]]) -> dict[str,
             seconds["compute" if span.kind in _COMPUTE else span.kind] += alone
     seconds["other"] = max(span.end for span in own) - sum(seconds.values())
     return seconds
+
+
+def _of_training(spans: Sequence[Span]) -> list[Span]:
+    """Without the evaluations and saves between the steps, which are `other`."""
+    edges = sorted(edge for s in spans if s.kind == "step" for edge in (s.start, s.end))
+    return [span for span in spans if span.kind == "data" or bisect(edges, span.start) % 2]
 
 
 def _values(span: Span, side: int) -> list[str]:

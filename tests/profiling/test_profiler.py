@@ -46,6 +46,13 @@ def test_a_wait_is_bubble_until_its_message_is_sent():
     assert "The slowest is b: it works 19% longer" in table({"a": first, "b": second}, 2)
 
 
+def test_an_evaluation_between_steps_is_not_their_compute():
+    spans = [Span("step", "", 0, 1), Span("forward", "", 0.5, 1), Span("forward", "", 2, 8)]
+    spans += [Span("data", "", 8, 9), Span("step", "", 9, 10), Span("forward", "", 9.5, 10)]
+    row = table({"a": spans}, 1).splitlines()[2].split()
+    assert list(map(float, row[1:])) == [500, 0, 0, 500, 0, 4000]
+
+
 def test_a_range_after_the_end_of_the_run_is_refused():
     with pytest.raises(mt.UserError, match="start_at_step is 10, but the run ends at step 6"):
         config(overrides=["profiler.profile_steps=2", "trainer.train_iterations=6"])
