@@ -32,26 +32,29 @@ class Profiler:
         """Collective. Around step `number` of a run whose `last` step may be known."""
         if number not in self._steps:
             yield
+            if number + 1 in self._steps and number != last:
+                self._begin()  # Now, to see the wait for the first step's batch.
             return
-        if self._start is None:
-            device = self._topology.device
-            self._topology.world.barrier()  # Each rank's clock starts as it leaves this.
-            self._start = time.perf_counter()
-            timeline.start(
-                None if device.type == "cpu" else torch.cuda.current_stream().synchronize
-            )
+        start = self._start or self._begin()
         with timeline.span("step", f"step {number}"):
             yield
         if number in (self._steps[-1], last):
-            start, self._start = self._start, None
+            self._start = None
             own = [s._replace(start=s.start - start, end=s.end - start) for s in timeline.stop()]
             topology = self._topology
             name = (
                 f"rank {topology.rank} (stage {topology.pipe.rank}, replica {topology.data.rank})"
             )
             found = topology.world.all_gather_json([name, own])
-            if topology.rank == 0:
+            if topology.rank == 0 and own:  # Of two engines, the first has taken the timeline.
                 self._write({name: [Span(*each) for each in spans] for name, spans in found})
+
+    def _begin(self) -> float:
+        on_cpu = self._topology.device.type == "cpu"
+        self._topology.world.barrier()  # Each rank's clock starts as it leaves this.
+        self._start = time.perf_counter()
+        timeline.start(None if on_cpu else torch.cuda.current_stream().synchronize)
+        return self._start
 
     def _write(self, ranks: dict[str, list[Span]]) -> None:
         stages, text = self._topology.pipe.size, table(ranks, self._topology.pipe.size)

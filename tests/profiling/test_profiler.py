@@ -2,8 +2,10 @@ import json
 from collections import Counter
 
 import pytest
+import torch
 
 import megatrain as mt
+from megatrain.profiling import profiler
 from megatrain.profiling.summary import shares, table
 from megatrain.schedule import Exchange, Transfer
 from megatrain.timeline import Span
@@ -51,6 +53,22 @@ def test_an_evaluation_between_steps_is_not_their_compute():
     spans += [Span("data", "", 8, 9), Span("step", "", 9, 10), Span("forward", "", 9.5, 10)]
     row = table({"a": spans}, 1).splitlines()[2].split()
     assert list(map(float, row[1:])) == [500, 0, 0, 500, 0, 4000]
+
+
+@pytest.mark.parametrize("engines", [1, 2])
+def test_a_single_step_has_the_wait_for_its_batch(tmp_path, monkeypatch, engines):
+    monkeypatch.setattr(profiler, "draw", lambda *_: None)
+    asked = ["profiler={profile_start_at_step: 2, profile_steps: 1}", f"logger.log_dir={tmp_path}"]
+    settings = config(overrides=[*asked, "trainer.train_iterations=3"])
+    made = [
+        mt.Engine(torch.nn.Linear(2, 1), lambda model, x: model(x).mean(), settings)
+        for _ in range(engines)
+    ]
+    for batch in made[0].loader(torch.ones(64, 2), num_workers=0):
+        for engine in made:
+            engine.train_step(batch)
+    events = json.loads((tmp_path / "profile/trace.json").read_text())["traceEvents"]
+    assert [event.get("cat") for event in events].count("data") == 1
 
 
 def test_a_range_after_the_end_of_the_run_is_refused():
