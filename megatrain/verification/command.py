@@ -1,6 +1,7 @@
 """A rank of `megatrain verify`: the script or workload runs as ever, on a verifying engine."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NoReturn
 
 import megatrain
@@ -14,6 +15,10 @@ _MOST_SKIPPED = 50  # A loss scale may need many steps to come down.
 def run_verified(job: Callable[[], None], steps: int, blocks: int | None, count: bool) -> NoReturn:
     engines: list[VerifyingEngine] = []
 
+    @cache  # It is given before the script's own clean-up, which may fail or exit with 0.
+    def verdict() -> int:
+        return _verdict([engine for engine in engines if engine.steps_checked])
+
     class Engine(VerifyingEngine):
         keep_blocks, check_count = blocks, count
 
@@ -22,20 +27,20 @@ def run_verified(job: Callable[[], None], steps: int, blocks: int | None, count:
                 engines.append(self)
             result = super().train_step(batch)
             if self.steps_checked >= steps or self.global_step >= steps + _MOST_SKIPPED:
-                raise SystemExit(0)
+                raise SystemExit(verdict())
             return result
 
     for module in (megatrain, megatrain.engine):
         vars(module)["Engine"] = Engine
     try:
         job()
-    except SystemExit as end:  # Enough steps are checked, or the script ends itself.
+    except SystemExit as end:
         if end.code:
             raise
-    _finish([engine for engine in engines if engine.steps_checked])
+    raise SystemExit(verdict())
 
 
-def _finish(engines: list[VerifyingEngine]) -> NoReturn:
+def _verdict(engines: list[VerifyingEngine]) -> int:
     if not engines:
         raise UserError(
             "The job made no update through a megatrain.Engine, so there is nothing to verify. "
@@ -45,4 +50,4 @@ def _finish(engines: list[VerifyingEngine]) -> NoReturn:
     for report in reports:
         print(f"\n{report}", flush=True)
     engines[0].topology.world.barrier()
-    raise SystemExit(int(any(report.problems for report in reports)))
+    return int(any(report.problems for report in reports))

@@ -117,7 +117,7 @@ class VerifyingEngine(Engine):
         return result
 
     def save(self, folder: str | os.PathLike[str], *, wait: bool = True) -> Path:
-        return Path(folder, f"global_step{self.global_step}")
+        return Path(folder or "", f"global_step{self.global_step}")  # It may be the unset save_dir.
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         pass

@@ -207,6 +207,23 @@ def test_every_engine_of_a_script_that_exits_by_itself_is_judged(monkeypatch, ca
     assert re.findall("Failed|Verified", capsys.readouterr().out) == ["Failed", "Verified"]
 
 
+def test_a_scripts_clean_up_changes_no_verdict(monkeypatch, capsys):
+    for module in (mt, mt.engine):
+        monkeypatch.setattr(module, "Engine", mt.Engine)
+
+    def job():
+        engine = mt.Engine(Language(), language_loss, config(overrides=["trainer.save_dir=saved"]))
+        try:
+            engine.train_step(BATCHES[0])
+        finally:
+            assert "Failed." in capsys.readouterr().out
+            engine.save(engine.config.trainer.save_dir)
+            sys.exit(0)
+
+    with pytest.raises(SystemExit, match="1"):
+        run_verified(job, 1, None, True)
+
+
 SCRIPT = """
 import torch, megatrain as mt
 from torch.nn.utils.rnn import pad_sequence
