@@ -37,6 +37,11 @@ _READY_PLANS = {
     },
     "gpt2": {"*.attn.c_attn": "qkv", "*.c_fc": "column", "*.c_proj": "row", "wte": "vocabulary"},
 }
+_PLAIN_ADAPTERS: dict[str, tuple[object, ...]] = {
+    "init_lora_weights": (True, "gaussian", "orthogonal"),
+    "use_dora": (),
+    "trainable_token_indices": (),
+}
 _QUANTIZED = re.compile(r"\.(weight_scale(_inv)?|weight\.absmax|SCB|qweight)$")
 
 
@@ -70,27 +75,32 @@ def stored_names(model: nn.Module, stored: Collection[str]) -> dict[str, str]:
     path, part = next(iter(_pretrained_parts(model).items()), ("", None))
     if part is None:
         return found
-    inside = {_without_adapters(name): name for name in part.state_dict(keep_vars=True)}
+    if not any(".lora_" in name for name in stored):
+        _refuse_derived_adapters(part)
+    inside: dict[str, list[str]] = {}  # peft keeps two copies of a module that it trains whole.
+    for name in part.state_dict(keep_vars=True):
+        inside.setdefault(_without_adapters(name), []).append(f"{path}.{name}".lstrip("."))
     rename = _renaming(part, inside)
     for name in stored:
         renamed, is_converted = rename(name)
-        full = f"{path}.{inside.get(renamed)}".lstrip(".")
-        if renamed not in inside or full in found or name in found:
+        full = [each for each in inside.get(renamed, ()) if each not in found]
+        if not full or name in found:
             continue
         if is_converted:
             raise UserError(
-                f"weights= holds {name}, which transformers must convert to make {full}. Load the "
-                "model with from_pretrained, and either pass that, or save it once with "
+                f"weights= holds {name}, which transformers must convert to make {full[0]}. Load "
+                "the model with from_pretrained, and either pass that, or save it once with "
                 "save_pretrained(folder, save_original_format=False) and give that folder."
             )
-        found[full] = name
+        found |= dict.fromkeys(full, name)
     return found
 
 
 def files_beside_weights(model: Any) -> dict[str, bytes]:
     """With these, an export is a folder that `transformers`, or for adapters `peft`, loads."""
     if hasattr(model, "get_base_model") and hasattr(model, "peft_config"):
-        return _adapter_files(model)
+        # A learnt prompt is computed as peft saves it, so such a model is exported whole.
+        return {} if model.active_peft_config.is_prompt_learning else _adapter_files(model)
     if not hasattr(getattr(model, "config", None), "to_json_string"):
         return {}
     settings = json.loads(model.config.to_json_string())
@@ -110,11 +120,23 @@ def _pretrained_parts(model: nn.Module) -> dict[str, Any]:
     return {path: module for path, module in model.named_modules() if is_pretrained(module)}
 
 
+def _refuse_derived_adapters(model: nn.Module) -> None:
+    """These start from the base's values, which are random until the files are read."""
+    for settings in getattr(model, "peft_config", {}).values():
+        for key, plain in _PLAIN_ADAPTERS.items():
+            if (value := getattr(settings, key, None)) and value not in plain:
+                raise UserError(
+                    f"With {key}={value!r}, peft makes the adapters from the model's weights, "
+                    "before weights= is read. Load the model with from_pretrained, add the "
+                    "adapters to that, and leave weights= out."
+                )
+
+
 def _without_adapters(name: str) -> str:
     return re.sub(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)", "", name)
 
 
-def _renaming(model: Any, names: dict[str, str]) -> Callable[[str], tuple[str, Any]]:
+def _renaming(model: Any, names: dict[str, list[str]]) -> Callable[[str], tuple[str, Any]]:
     """A stored name as `from_pretrained` reads it, and whether that also changes the values."""
     prefix = model.base_model_prefix
 

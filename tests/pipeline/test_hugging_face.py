@@ -4,9 +4,10 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import megatrain as mt
+from megatrain.engine.hugging_face import stored_names
 from tests.oracle import VOCABULARY, Case, assert_same, config, entropy, on_layout, plain
 
 SHAPE = {"hidden_size": 8, "num_hidden_layers": 4, "num_attention_heads": 2}
@@ -184,3 +185,26 @@ def test_quantized_weights_are_refused(tmp_path):
     save_file(stored | {"lm_head.weight_scale": torch.ones(1)}, tmp_path / "model.safetensors")
     with pytest.raises(mt.UserError, match="lm_head.weight_scale, so it is quantized"):
         mt.Engine(case.model, case.loss, config(), weights=tmp_path)
+
+
+def adapted(**options):
+    return lambda: peft.get_peft_model(CASES["llama"].build(), peft.LoraConfig(r=2, **options))
+
+
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
+def test_adapters_that_would_start_from_random_weights_are_refused(tmp_path, options):
+    CASES["llama"].build().save_pretrained(tmp_path)
+    with pytest.raises(mt.UserError, match="peft makes the adapters from.*from_pretrained"):
+        mt.Engine(adapted(**options), CASES["llama"].loss, config(), weights=tmp_path)
+
+
+def test_both_copies_of_a_module_that_peft_trains_whole_are_read():
+    found = stored_names(adapted(modules_to_save=["lm_head"])(), ["lm_head.weight"])
+    assert list(found.values()) == ["lm_head.weight"] * 2
+
+
+def test_a_model_with_a_learnt_prompt_is_saved(tmp_path):
+    case = CASES["llama"]
+    settings = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    mt.Engine(peft.get_peft_model(case.build(), settings), case.loss, config()).export(tmp_path)
+    assert "prompt_encoder.default.embedding.weight" in load_file(tmp_path / "model.safetensors")
