@@ -32,6 +32,8 @@ def verify(
     """
     if not isinstance(config, Config):
         raise UserError("verify needs a Config. Make one with Config.from_dict({...}).")
+    if keep_blocks is not None and keep_blocks < 1:
+        raise UserError(f"keep_blocks is {keep_blocks}. Keep at least 1, or give None for all.")
     settings = {"keep_blocks": keep_blocks, "check_count": check_count}
     kind, steps = type("Engine", (VerifyingEngine,), settings), list(batches)
 

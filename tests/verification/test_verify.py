@@ -177,6 +177,8 @@ def test_the_ranks_errors_are_raised():
         verify(config(pipe=2), loss=lambda model, batch: F.relu(1 / 0))
     with pytest.raises(mt.UserError, match="nothing was verified"):
         mt.verify(Language(), language_loss, config(), [])
+    with pytest.raises(mt.UserError, match="keep_blocks is -1"):
+        verify(config(), keep_blocks=-1)
 
 
 def command(folder, *words):
