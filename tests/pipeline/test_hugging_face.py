@@ -188,7 +188,7 @@ def test_quantized_weights_are_refused(tmp_path):
 
 
 def adapted(**options):
-    return lambda: peft.get_peft_model(CASES["llama"].build(), peft.LoraConfig(r=2, **options))
+    return lambda: peft.get_peft_model(llama().float(), peft.LoraConfig(r=2, **options))
 
 
 @pytest.mark.parametrize("options", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
