@@ -14,9 +14,8 @@ from megatrain import tensor_parallel, workloads
 from megatrain.config import Config
 from megatrain.data_parallel.packing import DEFAULT_SIZE
 from megatrain.errors import UserError
-from megatrain.optim import Optimizer
 from megatrain.plan.counting import PretendedGroup
-from megatrain.plan.job import Job, copy_without_values
+from megatrain.plan.job import Job, copy_without_values, plain_optimizer
 from megatrain.plan.machine import Cluster, Machine
 from megatrain.plan.probe import AFTER, BEFORE, PHASES, Probe, Tally
 from megatrain.topology import Group, Topology
@@ -182,7 +181,7 @@ def _table(
 
 def _held(config: Config, probe: Probe, machine: Machine, weights: set[Any]) -> list[float]:
     """The bytes of the weights, their gradients and their optimizer state, and their buckets."""
-    dtype, rules = _dtype(config, machine), _rules(config)
+    dtype, rules = _dtype(config, machine), plain_optimizer(config)
     wide, sums = torch.promote_types(dtype, torch.float32), np.zeros(3)
     for record in (probe.records[each] for each in weights):
         state = wide.itemsize, rules.bytes_per_element(record, dtype)
@@ -191,10 +190,3 @@ def _held(config: Config, probe: Probe, machine: Machine, weights: set[Any]) -> 
     most = config.optimizer.allreduce_bucket_size or DEFAULT_SIZE
     buckets = sum(min(1, probe.records[each].numel / most) for each in weights)
     return [*sums.tolist(), math.ceil(buckets)]
-
-
-def _rules(config: Config) -> Optimizer:
-    settings = config.optimizer
-    plain = settings.model_copy(update={"backend": "torch", "offload": type(settings.offload)()})
-    alone = Topology({"pipe": 1, "data": 1, "tensor": 1}, 0, _CPU)
-    return Optimizer(config.model_copy(update={"optimizer": plain}), alone)

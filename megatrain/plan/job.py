@@ -15,8 +15,10 @@ import megatrain
 from megatrain import deferred, workloads
 from megatrain.config import Config
 from megatrain.data import BatchGeometry, one_pass, split_batch
+from megatrain.engine import StepResult
 from megatrain.engine.hugging_face import own_plan
 from megatrain.errors import UserError
+from megatrain.optim import Optimizer
 from megatrain.pipeline import Anatomy
 from megatrain.topology import Topology
 from megatrain.verification.trimming import keep_first_blocks, kind_of, patterns_left
@@ -73,9 +75,22 @@ class _Catcher:
         self.config, self.topology = config, Topology.join(device=self.device)
         self.model = model if isinstance(model, nn.Module) else deferred.build(model, 0)[0]
         self._loss, self._options = loss, options
+        self.optimizer = plain_optimizer(config)
 
-    def __getattr__(self, name: str) -> Any:
-        return lambda *args, **kwargs: None
+    def _nothing(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _no_result(self, *args: Any, **kwargs: Any) -> StepResult:
+        return StepResult(0.0)
+
+    place = save = load = export = register_state = _nothing
+    evaluate = eval_step = _no_result
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise UserError(
+            f"The script uses engine.{name} before it trains, which a plan cannot answer: it "
+            "computes nothing. Make the engine's loader, or take a step, before that."
+        )
 
     def loader(self, dataset: Any, **options: Any) -> NoReturn:
         def batch(samples: int) -> Any:
@@ -99,6 +114,14 @@ class _Catcher:
         kept = {kind_of(block): n for n, block in enumerate(Anatomy(model, blocks).blocks)}
         shard = patterns_left(model, self._options.get("shard")) or own_plan(model)
         raise _Caught(Job(model, self._loss, blocks, shard, batch, [kept[k] for k in kinds]))
+
+
+def plain_optimizer(config: Config) -> Optimizer:
+    """The config's rules, with nothing that needs other ranks, a GPU or a disk."""
+    settings = config.optimizer
+    plain = settings.model_copy(update={"backend": "torch", "offload": type(settings.offload)()})
+    alone = Topology({"pipe": 1, "data": 1, "tensor": 1}, 0, torch.device("cpu"))
+    return Optimizer(config.model_copy(update={"optimizer": plain}), alone)
 
 
 def copy_without_values(model: nn.Module) -> nn.Module:

@@ -1,5 +1,6 @@
 """What a plan needs to know about devices and their links."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
@@ -124,4 +125,5 @@ def read_cluster(name: str) -> Cluster:
     try:
         return Cluster.model_validate(read_document(name))
     except ValidationError as error:
-        raise UserError(f"--cluster {name}: {explain(error, Cluster)}") from None
+        problems = re.sub(r"the config, or pass --set \S+", "the file.", explain(error, Cluster))
+        raise UserError(f"--cluster {name}: {problems}") from None

@@ -111,7 +111,7 @@ class Plan:
             layout.schedule + f" {layout.chunks_per_stage}" * (layout.chunks_per_stage > 1),
             str(layout.zero_stage),
             layout.recompute,
-            *(f"{size / 2**30:.2f}" for size in prediction.memory),
+            *(f"{size / 2**30:.{2 if size >= 2**27 else 4}f}" for size in prediction.memory),
             ",".join(map(str, split if len(split) <= 8 else (*split[:3], "...", *split[-3:]))),
         ]
 

@@ -11,6 +11,7 @@ from megatrain.plan.machine import Machine
 from megatrain.schedule import ChunkCost, Simulation
 
 _BUCKET_BYTES = 2**24
+_HIDDEN_ON_A_GPU = 0.85  # An estimate: NCCL's kernels take some of the processors.
 
 
 class Layout(NamedTuple):
@@ -141,7 +142,8 @@ class Predictor:
     def _beside(self, seconds: Any, layout: Layout, kind: str, size: Any, count: Any) -> Any:
         """The time of work and an exchange among replicas. On a CPU both need the cores."""
         exchange = self.machine.seconds(kind, size, layout.data, layout.tensor, count)
-        return np.maximum(seconds, exchange) if self.machine.is_gpu else seconds + exchange
+        hidden = _HIDDEN_ON_A_GPU * self.machine.is_gpu * np.minimum(seconds, exchange)
+        return seconds + exchange - hidden
 
     def _ending(self, layout: Layout, sums: _Sums) -> float:
         """What the schedule does not hide: the rest of the reductions, and the update."""

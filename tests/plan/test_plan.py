@@ -20,6 +20,7 @@ from megatrain.plan.planning import make_plan
 from megatrain.plan.prediction import Layout, Predictor
 from megatrain.plan.probe import PHASES, Probe
 from megatrain.plan.search import USABLE
+from tests import oracle
 
 ROOT = Path(__file__).resolve().parents[2]
 TINY = ROOT / "configs/gpt-tiny.yml"
@@ -143,6 +144,25 @@ def test_a_cluster_is_read_from_a_file_as_windows_saves_it(tmp_path):
     path.write_text("\n".join(lines).replace("teraflops", "teraflop"))
     with pytest.raises(mt.UserError, match="teraflops"):
         read_cluster(str(path))
+    path.write_text("\n".join(lines[1:]))
+    with pytest.raises(mt.UserError, match=r"teraflops is required\. Add it to the file\.$"):
+        read_cluster(str(path))
+
+
+def test_a_script_may_evaluate_before_it_trains_but_not_predict():
+    def script(config, first):
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(5)))
+        engine = mt.Engine(model, lambda model, rows: model(rows).mean(), config)
+        first(engine)
+        mt.Trainer(engine, torch.ones(64, 4)).run()
+
+    def looks(engine):
+        print(engine.evaluate([]).loss, engine.optimizer.learning_rate)
+
+    settings = oracle.config(overrides=["trainer.train_iterations=2"])
+    assert len(job_of(settings, lambda alone: script(alone, looks)).stands_for) == 5
+    with pytest.raises(mt.UserError, match=r"uses engine\.predict before it trains"):
+        job_of(settings, lambda alone: script(alone, lambda engine: engine.predict(print, [])))
 
 
 @pytest.mark.parametrize(
