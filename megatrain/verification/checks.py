@@ -145,8 +145,8 @@ def _minus(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _norm(tensor: Tensor) -> float:
-    wide = tensor if tensor.is_floating_point() else tensor.float()
-    return float(torch.linalg.vector_norm(wide))
+    """In float64: a float32 sum over an embedding is off by more than the gradients are."""
+    return math.hypot(*(float(part.double().norm()) for part in tensor.flatten().split(2**22)))
 
 
 def _epsilon(tensor: Tensor) -> float:
