@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from megatrain.cli import commands
 from megatrain.errors import UserError
 from megatrain.workloads import bert_mlm
-from megatrain.workloads.text import token_files, tokenizers
+from megatrain.workloads.text import preparing, token_files, tokenizers
 from megatrain.workloads.text.token_files import TokenFile
 from tests.workloads.tiny import byte_pairs, config_of, word_pieces
 
@@ -57,7 +57,8 @@ def test_megatron_core_reads_ours_and_we_read_its(tmp_path, vocabulary):
 
     documents = [[1, 2, vocabulary - 1], [7], [9, 8]]
     token_files.write(tmp_path / "ours", [(each, True) for each in documents], vocabulary)
-    assert [each.tolist() for each in theirs.IndexedDataset(f"{tmp_path}/ours")[:]] == documents
+    read = theirs.IndexedDataset(f"{tmp_path}/ours")  # Its arrays are valid only while it lives.
+    assert [each.tolist() for each in read[:]] == documents
     kind = theirs.DType.optimal_dtype(vocabulary)
     builder = theirs.IndexedDatasetBuilder(f"{tmp_path}/its.bin", kind)
     for each in documents:
@@ -137,3 +138,8 @@ def test_bert_reads_token_files_as_it_reads_their_text(tmp_path, text):
 def test_preparing_needs_no_torch():
     code = "import sys, megatrain.workloads.text.preparing; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_vocabulary_beyond_all_use_is_refused(tmp_path, text):
+    with pytest.raises(UserError, match="too large to train"):
+        preparing.prepare([text], tmp_path / "out", None, 10**11, "text", False)

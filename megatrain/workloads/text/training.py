@@ -17,6 +17,7 @@ from megatrain.workloads.cache import cached
 from megatrain.workloads.text.corpus import Corpus
 from megatrain.workloads.text.tokenizers import SENTENCEPIECE_FILE, SentencePieces
 
+_MOST_PIECES = 10_000_000
 _MOST_CHARACTERS = 50_000_000  # of a larger corpus, an even sample is enough
 _SENTENCE = re.compile(r".{1,1000}(?: |$)|.{1000}")  # sentencepiece drops longer ones
 NORMALIZING: dict[str, Any] = {
@@ -69,6 +70,10 @@ def _train(corpora: Sequence[Corpus], size: int, settings: dict[str, Any]) -> by
     characters = sum(map(len, _sentences(corpora)))
     if not characters:
         raise UserError(f"The corpus {names} holds no text. Check that it is the one.")
+    if size > _MOST_PIECES:
+        raise UserError(
+            f"A vocabulary of {size:,} is too large to train. Ask for {_MOST_PIECES:,} or fewer."
+        )
     log.info("Training a tokenizer of %d pieces on %s.", size, names)
     sample = itertools.islice(
         _sentences(corpora), 0, None, math.ceil(characters / _MOST_CHARACTERS)
