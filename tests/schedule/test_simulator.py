@@ -22,7 +22,7 @@ def test_a_crossing_send_and_receive_hang_unless_batched():
 
     unbatched = [[s for step in steps for s in apart(step)] for steps in programs("1f1b", 2, 4, 1)]
     assert simulate(unbatched, COSTS, blocking=False).time == 15
-    with pytest.raises(ScheduleError, match=r"deadlock: stage 0 in Exchange.*stage 1 in"):
+    with pytest.raises(ScheduleError, match=r"deadlock: stage 0 in sends .*stage 1 in sends"):
         simulate(unbatched, COSTS)
 
 
