@@ -102,8 +102,8 @@ CLUSTERS = {
         memory_gb_per_second=2039,
         inside_gb_per_second=300,
         between_gb_per_second=25,
-        product_efficiency=0.836,
-        attention_efficiency=0.067,
+        product_efficiency=0.882,
+        attention_efficiency=0.065,
     ),
     "h100": Cluster(
         teraflops=989,
