@@ -32,7 +32,7 @@ training:
   weight_decay: 0.1
 
 trainer:
-  train_iterations: 2000
+  train_iterations: 1700
   eval_interval: 250
 
 logger:
