@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from megatrain.config.compression import CompressionConfig
 from megatrain.config.scheduler import SchedulerConfig
 from megatrain.config.section import Section
 
@@ -184,6 +185,7 @@ class OptimizerConfig(Section):
 
     loss_scaler: LossScalerConfig = LossScalerConfig()
     offload: OffloadConfig = OffloadConfig()
+    compression: CompressionConfig = CompressionConfig()
 
     @property
     def methods(self) -> set[str]:
@@ -221,6 +223,21 @@ class OptimizerConfig(Section):
             raise ValueError(
                 "apex updates on the GPU, but offloaded state is updated on the CPU. "
                 "Set backend to auto, or offload.device to none."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _compression_is_possible(self) -> "OptimizerConfig":
+        if self.compression.method != "none" and self.zero_stage > 1:
+            raise ValueError(
+                f"compression.method {self.compression.method} works on a replica's gradient of "
+                f"the whole step, which zero_stage {self.zero_stage} never holds. Set zero_stage "
+                "to 0 or 1, or keep only compression.precision."
+            )
+        if self.compression.nesterov and (self.methods != {"sgd"} or not self.momentum):
+            raise ValueError(
+                "compression.nesterov moves SGD's momentum. Set method to sgd, for every group "
+                "too, and momentum to 0.9 or so; or leave compression.nesterov out."
             )
         return self
 

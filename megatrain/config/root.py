@@ -104,7 +104,23 @@ class Config(Section):
         """This config with its sizes derived for a job of `world_size` ranks."""
         config = self.model_copy(update={"topology": self.topology.for_world(world_size)})
         config._check_workload()
+        config.replicas_in_norm_group()
         return config
+
+    def replicas_in_norm_group(self) -> int:
+        """How many neighbouring replicas share their batch statistics."""
+        samples, sizes = self.training.batch_norm_group, self.topology
+        micro, replicas = sizes.micro_batch_size, sizes.data_parallel_size
+        if not isinstance(samples, int):
+            return replicas if samples else 1
+        if samples % micro or replicas % (samples // micro):
+            possible = [micro * n for n in range(1, replicas + 1) if replicas % n == 0]
+            raise UserError(
+                f"training.batch_norm_group is {samples}, but {replicas} replica(s) with "
+                f"micro-batches of {micro} can form groups of {', '.join(map(str, possible))}. "
+                "Choose one of those, or change topology.micro_batch_size."
+            )
+        return samples // micro
 
     def to_dict(self, *, given_only: bool = False) -> dict[str, Any]:
         """Plain JSON values that `from_dict` reads back. Secrets are left out.
@@ -148,6 +164,13 @@ class Config(Section):
                 "with training.compile, the compiler decides what attention keeps. Set "
                 "topology.activation_checkpointing_type to disabled or every_layer."
             )
+        if self.training.compile and self.training.batch_norm_group:
+            raise ValueError(
+                "a compiled block cannot stop to exchange batch statistics. Set training.compile "
+                "to false, or training.batch_norm_group to null."
+            )
+        if not self.topology.fills_world:
+            self.replicas_in_norm_group()
         first, last = self.profiler.profile_start_at_step, self.trainer.train_iterations
         if self.profiler.profile_steps and last is not None and first > last:
             raise ValueError(

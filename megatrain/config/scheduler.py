@@ -2,7 +2,14 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from megatrain.config.section import Section
 
@@ -28,6 +35,9 @@ class SchedulerConfig(Section):
     learning_rate_milestones: tuple[PositiveInt, ...] = ()
     """For `step`: the updates after which the rate drops."""
 
+    learning_rate_milestone_epochs: tuple[PositiveFloat, ...] = ()
+    """For `step`: the same in epochs, counted from the run's start."""
+
     learning_rate_decay_factor: Annotated[float, Field(ge=0, le=1)] = 0.1
     """For `step`: what the rate is multiplied by at each milestone."""
 
@@ -36,6 +46,9 @@ class SchedulerConfig(Section):
 
     learning_rate_warmup_fraction: Annotated[float, Field(ge=0, le=1)] | None = None
     """The warm-up's length as a share of the run, rounded down, in place of a number of updates."""
+
+    learning_rate_warmup_epochs: NonNegativeFloat | None = None
+    """In place of those: the epochs after which the rate is at its peak."""
 
     learning_rate_warmup_start: NonNegativeFloat = 0.0
     """The rate that the warm-up starts from."""
@@ -48,21 +61,23 @@ class SchedulerConfig(Section):
 
     @model_validator(mode="after")
     def _curve_is_possible(self) -> "SchedulerConfig":
-        if self.learning_rate_warmup_fraction is not None and self.learning_rate_warmup_steps:
+        lengths = [f"learning_rate_warmup_{unit}" for unit in ("steps", "fraction", "epochs")]
+        if len(given := [key for key in lengths if getattr(self, key)]) > 1:
             raise ValueError(
-                "learning_rate_warmup_steps and learning_rate_warmup_fraction both give the "
-                "warm-up's length. Set the first to 0 or the second to null."
+                f"{given[0]} and {given[1]} both give the warm-up's length. Set one of them to 0."
             )
         style = self.learning_rate_decay_style
-        if style == "step" and not self.learning_rate_milestones:
+        drops = self.learning_rate_milestones or self.learning_rate_milestone_epochs
+        if style == "step" and not drops:
             raise ValueError(
-                "learning_rate_decay_style is step, but no drop is named. "
-                "Set learning_rate_milestones, such as [1000, 1500]."
+                "learning_rate_decay_style is step, but no drop is named. Set "
+                "learning_rate_milestones, such as [1000, 1500], or learning_rate_milestone_epochs."
             )
-        if style != "step" and self.learning_rate_milestones:
+        if style != "step" and drops:
+            key = "milestones" if self.learning_rate_milestones else "milestone_epochs"
             raise ValueError(
-                f"learning_rate_milestones has no effect on the style {style}. "
-                "Set learning_rate_decay_style to step, or leave the milestones out."
+                f"learning_rate_{key} has no effect on the style {style}. "
+                "Set learning_rate_decay_style to step, or the milestones to []."
             )
         start, end = self.learning_rate_decay_start, self.learning_rate_decay_iters
         if start is not None and style in ("constant", "step"):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveInt
 
 from megatrain.config.section import Section
 
@@ -18,3 +18,7 @@ class TrainingConfig(Section):
 
     compile: bool = False
     """Run each block through `torch.compile`."""
+
+    batch_norm_group: PositiveInt | Literal["all_replicas"] | None = None
+    """The samples that batch norm normalises together: the micro-batch size times a divisor of the
+    number of replicas, or one micro-batch of every replica. Default: one micro-batch."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.absent import Absent
+from megatrain.data_parallel.reducer import Reducer
 from megatrain.topology import BucketShard, Group, ParameterRecord, Pending, Segment
 
 # In elements. Vector units and tensor cores want each weight to start on such a boundary.
@@ -77,7 +78,7 @@ class Bucket:
         first = self._length // shards * (group.rank if stage else 0)
         self._own = slice(first, first + self._length // shards)
         like = slots[0].stand_in
-        self._sum_dtype = torch.promote_types(like.dtype, torch.float32)
+        self.sum_dtype = torch.promote_types(like.dtype, torch.float32)
         self._weights = torch.empty(self._length, dtype=like.dtype, device=like.device)
         own = self._weights[self._own]
         own = torch.zeros_like(own) if stage == 3 else own.zero_()
@@ -136,7 +137,7 @@ class Bucket:
         self._written[slot] = self._view(self._open_sums(), slot)
         return self._written[slot], True
 
-    def reduce(self) -> Pending:
+    def reduce(self, reducer: Reducer) -> Pending:
         """Start adding all replicas' sums into the shard. Later gradients start a new sum."""
         sums, end = self._open_sums(), 0
         for slot in sorted(self._written, key=self._offsets.__getitem__):
@@ -144,14 +145,10 @@ class Bucket:
                 sums[end : self._offsets[slot]].zero_()
             end = self._offsets[slot] + slot.size
         sums[end:].zero_()
-        start = self._group.start_reduce_scatter if self._stage else self._group.start_all_reduce
-        first, self._shard_is_set, self._sums, self._written = (
-            not self._shard_is_set,
-            True,
-            None,
-            {},
-        )
-        return Pending([start(sums)], lambda: self._keep(sums, first))
+        first, self._shard_is_set = not self._shard_is_set, True
+        self._sums, self._written = None, {}
+        views = {slot.record: sums[at : at + slot.size] for slot, at in self._offsets.items()}
+        return Pending([reducer.start(sums, views)], lambda: self._keep(sums, first))
 
     def clear_gradients(self) -> None:
         self._shard_is_set, self._sums, self._written = False, None, {}
@@ -161,7 +158,7 @@ class Bucket:
             keeps = self._stage < 2 and not self._shard_is_set
             self._sums = self._kept if keeps else None
             if self._sums is None:
-                self._sums = self._weights.new_empty(self._length, dtype=self._sum_dtype)
+                self._sums = self._weights.new_empty(self._length, dtype=self.sum_dtype)
             if keeps:
                 self._kept = self._sums
         return self._sums

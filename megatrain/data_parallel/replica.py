@@ -7,7 +7,7 @@ has got, and blocks that it skipped are served on the way.
 
 import functools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
@@ -15,7 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from megatrain.config.optimizer import OptimizerConfig
 from megatrain.data_parallel.bucket import Bucket, Slot
+from megatrain.data_parallel.compression import CompressingReducer
+from megatrain.data_parallel.norm_group import NormGroup
+from megatrain.data_parallel.reducer import Reducer
 from megatrain.data_parallel.statistics import RunningStatistics
 from megatrain.topology import ParameterRecord, Pending, Topology
 
@@ -33,9 +37,13 @@ class _Sweep:
 class Replica:
     """Buckets outside the blocks stay whole for a step, and are reduced once, at its end."""
 
-    def __init__(self, model: nn.Module, topology: Topology, stage: int) -> None:
+    def __init__(self, model: nn.Module, topology: Topology, config: OptimizerConfig) -> None:
         self._model, self._topology = model, topology
-        self.stage = stage if topology.data.size > 1 else 0
+        self.stage = config.zero_stage if topology.data.size > 1 else 0
+        self.reducer = Reducer(config.compression, topology, scatters=self.stage > 0)
+        if config.compression.method != "none":
+            self.reducer = CompressingReducer(config, topology)
+        self.turn = 0
         self.gathers = self.stage == 3
         self.buckets: list[Bucket] = []
         self.sinks: dict[int, Callable[[], tuple[Tensor, bool]]] = {}
@@ -45,26 +53,32 @@ class Replica:
         self._sweep: _Sweep | None = None
         self._training = False
         self._statistics: RunningStatistics | None = None
+        self._norms = NormGroup(topology.norm, ())
 
     def add(self, bucket: Bucket) -> None:
         bucket.attach()
         self.buckets.append(bucket)
         self._by_block.setdefault(bucket.block, []).append(bucket)
-        for slot in bucket.slots if bucket.trainable else ():
+        if not bucket.trainable:
+            return
+        self.reducer.add(bucket.records, bucket.sum_dtype)
+        for slot in bucket.slots:
             self.sinks[id(slot.parameter)] = functools.partial(self._sink, bucket, slot)
             slot.parameter.register_post_accumulate_grad_hook(self._take_gradient)
 
     def remove(self, bucket: Bucket) -> None:
         self.buckets.remove(bucket)
         self._by_block[bucket.block].remove(bucket)
+        self.reducer.feedback.remove(bucket.records)
         for slot in bucket.slots:
             self.sinks.pop(id(slot.parameter), None)
             slot.drop()
 
     @contextmanager
-    def step(self, training: bool) -> Iterator[None]:
+    def step(self, training: bool, has_work: Sequence[bool]) -> Iterator[None]:
         """After a training step, each shard holds the gradient of the whole batch."""
         self._training, self.used = training, set()
+        self._norms = NormGroup(self._topology.norm, has_work)
         self._statistics = (
             RunningStatistics.of(self._model, self._topology.data) if training else None
         )
@@ -84,11 +98,15 @@ class Replica:
             self._statistics.fold()
 
     @contextmanager
-    def forward(self, blocks: range, turn: int) -> Iterator[None]:
+    def forward(self, blocks: range) -> Iterator[None]:
         with self._sweeping(_Sweep(blocks, reduces=False)):
             yield
         if self._statistics:
-            self._statistics.note(turn)
+            self._statistics.note(self.turn, self._norms.leads(self.turn))
+
+    def norm_total(self) -> Callable[[Tensor], Tensor] | None:
+        """How batch norm adds up over the replicas that share this turn with it, if any do."""
+        return self._norms.total(self.turn)
 
     def backward(self, blocks: range, last: bool) -> AbstractContextManager[None]:
         return self._sweeping(_Sweep(blocks[::-1], reduces=last or self.stage >= 2))
@@ -144,7 +162,7 @@ class Replica:
 
     def _reduce(self, bucket: Bucket) -> None:
         self._wait_for_reductions(_REDUCTIONS_IN_FLIGHT - 1)
-        self._reductions.append(bucket.reduce())
+        self._reductions.append(bucket.reduce(self.reducer))
 
     def _wait_for_reductions(self, leave: int = 0) -> None:
         while len(self._reductions) > leave:
@@ -161,7 +179,7 @@ class Replica:
         for bucket in trainable:
             stages = bucket.slots[0].record.stages
             if len(stages) > 1 and bucket.shard.gradients is not None:
-                self._topology.among_stages(stages).all_reduce(bucket.shard.gradients)
+                self.reducer.join_copies(stages, bucket.shard.gradients)
 
     def _on_any_replica(self, flags: list[bool]) -> list[bool]:
         votes = torch.tensor([*flags, False], dtype=torch.uint8, device="cpu")

@@ -38,11 +38,11 @@ class RunningStatistics:
         layers = [norm for norm in norms if norm.track_running_stats] if group.size > 1 else []
         return cls(layers, group) if layers else None
 
-    def note(self, turn: int) -> None:
+    def note(self, turn: int, counts: bool) -> None:
         """What has changed since the last note came from this replica's `turn`-th micro-batch."""
         (calls_before, before), (calls, now) = self._last, self._read()
         self._last = calls, now
-        new_calls = calls - calls_before
+        new_calls, now = (calls - calls_before, now) if counts else (calls * 0, before)
         earlier_calls, earlier = self._turns.get(turn, (0, 0))
         added = now + (earlier - before) * self._keep**new_calls
         self._turns[turn] = earlier_calls + new_calls, added
@@ -54,15 +54,17 @@ class RunningStatistics:
         turns = [self._turns[turn] for turn in sorted(self._turns)]
         own_calls, added = map(torch.stack, zip(*turns, strict=True))
         # Turn t of replica d is micro-batch t * replicas + d.
-        calls = own_calls.new_zeros(len(own_calls), self._group.size, own_calls.shape[1])
-        calls[:, self._group.rank] = own_calls
-        so_far = self._group.all_reduce(calls).flatten(0, 1).cumsum(0)
+        sizes = [len(buffer) for buffer in self._buffers]
+        by_buffer = torch.stack([part[:, 0] for part in own_calls.split(sizes, 1)], 1)
+        calls = by_buffer.new_zeros(len(turns), self._group.size, len(sizes))
+        calls[:, self._group.rank] = by_buffer
+        columns = self._group.all_reduce(calls).flatten(0, 1).cumsum(0).split(1, 1)
+        so_far = torch.cat([c.expand(-1, n) for c, n in zip(columns, sizes, strict=True)], 1)
         later = (so_far[-1] - so_far)[self._group.rank :: self._group.size]
         total = self._group.all_reduce((added * self._keep**later).sum(0))
         calls = self._start[0] + so_far[-1]
         values = self._start[1] * self._keep ** so_far[-1] + total
         values = torch.where(self._averages, values / calls, values)
-        sizes = [len(buffer) for buffer in self._buffers]
         parts = zip(values.split(sizes), calls.split(sizes), so_far[-1].split(sizes), strict=True)
         for buffer, counter, (value, count, new) in zip(
             self._buffers, self._counters, parts, strict=True

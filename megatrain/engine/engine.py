@@ -67,13 +67,14 @@ class Engine:
         self.topology = topology = Topology.join(
             sizes.model_parallel_size, sizes.pipe_parallel_size, sizes.data_parallel_size
         )
+        topology.share_norms(config.replicas_in_norm_group())
         self.is_main = topology.rank == 0
         self.global_step, self.data_position = 0, Position()
 
         values = StartingValues(model, weights, config.trainer.seed, topology.world)
         self.model = values.model
         anatomy = Anatomy(self.model, blocks)
-        replica = Replica(self.model, topology, config.optimizer.zero_stage)
+        replica = Replica(self.model, topology, config.optimizer)
         # Deferred gradients would keep every bucket's sums whole, which stages 2 and 3 avoid.
         may_defer = replica.stage < 2
         layout = Layout.choose(anatomy, sizes, may_defer)
@@ -85,7 +86,11 @@ class Engine:
         slots = make_slots(anatomy, splits, dtype, self.device)
         self.optimizer = Optimizer(config, topology, custom=optimizer, schedule=schedule)
         self.optimizer.check(slot.record for slot in slots)
+        replica.reducer.check(slot.record for slot in slots)
+        self.feedback = replica.reducer.feedback
         tuned = self._tuned_path(replica.sinks, dtype, may_defer, self.optimizer.backend == "apex")
+        if topology.norm.size > 1:
+            tuned.share_batch_statistics(replica.norm_total)
         stage = Stage(
             anatomy,
             layout,

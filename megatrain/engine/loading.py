@@ -10,6 +10,7 @@ from megatrain.checkpoint import Checkpoint, CheckpointError
 from megatrain.checkpoint.errors import together
 from megatrain.config.trainer import TrainerConfig
 from megatrain.data import Position
+from megatrain.data_parallel import saved_replicas
 from megatrain.engine.changes import continued_config
 from megatrain.topology import Piece
 
@@ -63,6 +64,7 @@ class Loading:
         self._engine.weights.refresh()
         if self._rules.optimizer:
             self._restore_optimizer(restarted)
+            self._report_compression()
         if self._rules.context:
             self._restore_context(registered)
 
@@ -108,6 +110,7 @@ class Loading:
         )
         if not self._rules.optimizer:
             return []
+        self._engine.feedback.load(self._checkpoint.source("compression"), self._stored_as)
         self._state["optimizer"] = self._checkpoint.value("optimizer")
         source = self._checkpoint.source("optimizer")
         restarted = {
@@ -136,6 +139,21 @@ class Loading:
                 "The checkpoint has no state of this optimizer for %s, so that starts afresh.",
                 _some(lacking, ", "),
             )
+
+    def _report_compression(self) -> None:
+        engine, saved = self._engine, self._checkpoint.source("compression").types
+        loaded = (record for record in engine.weights.records if record.name in self._stored_as)
+        if dropped := engine.feedback.unused(saved, loaded):
+            log.warning(
+                "The checkpoint has compression's accumulated error or momentum for %s, which this "
+                "run has no place for. That part of the earlier gradients is dropped. To keep it, "
+                "resume with the checkpoint's optimizer.compression.",
+                _some(dropped, ", "),
+            )
+        before, now = saved_replicas(saved), engine.topology.data.size
+        if before not in (0, now) and engine.feedback.kinds:
+            message = "Compression's state of %d replicas is added up, and shared evenly among %d."
+            log.info(message, before, now)
 
     def _restore_context(self, registered: Mapping[str, Any]) -> None:
         engine, manifest, saved = self._engine, self._checkpoint.manifest, self._state["registered"]

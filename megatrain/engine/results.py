@@ -16,6 +16,7 @@ class StepResult:
     """Equal on all ranks. `loss` is the mean over the `count` items of the batch; 0 for none.
 
     `grad_norm` is taken before clipping. `metrics` has the loss's named terms and logged values.
+    `gradient_bytes_sent` is the mean over the ranks.
     """
 
     loss: float
@@ -25,6 +26,7 @@ class StepResult:
     learning_rate: float = 0.0
     samples: int = 0
     count: float = 0.0
+    gradient_bytes_sent: int = 0
 
 
 def add_up(entries: Iterable[tuple[str, Any, float]]) -> dict[str, float]:

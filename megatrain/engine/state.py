@@ -116,6 +116,7 @@ class Checkpoints:
         pieces = [
             *_prefixed("model", self._own_weights()),
             *_prefixed("optimizer", engine.optimizer.pieces(unique=True)),
+            *_prefixed("compression", engine.feedback.pieces()),
         ]
         optimizer = engine.optimizer.state_dict()
         state: dict[str, Any] = {}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatrain import rng, tensor_parallel, timeline, trees
 from megatrain.data import MicroBatches
-from megatrain.data_parallel import Replica
+from megatrain.data_parallel import Replica, StepFacts
 from megatrain.engine import objective
 from megatrain.engine.ledger import Ledger
 from megatrain.engine.objective import Counts
@@ -67,13 +67,17 @@ class Stepper:
             self._require_same_batches(step)
         turns = self._scoring(step, counts, totals, address, self._optimizer.loss_scale)
         self._place(turns)
-        with self._running(training=True):
-            self._pipeline.run(turns, training=True)
+        reducer, optimizer = self._replica.reducer, self._optimizer
+        reducer.begin(
+            StepFacts(number, rng.derive(*address), optimizer.loss_scale, optimizer.rates)
+        )
+        self._run(turns, training=True)
         unused = [
             r for b in self._replica.buckets for r in b.records if r not in self._replica.used
         ]
         with timeline.span("optimizer", "gradient norm"):
             entries: list[tuple[str, Any, float]] = [("norm", self._optimizer.squared_norm(), 1.0)]
+        entries += [("norm", reducer.hidden_overflow(), 1.0), ("sent", reducer.bytes_sent, 1.0)]
         entries += [(f"unused/{record.name}", 1.0, 1.0) for record in unused if record.trainable]
         with timeline.span("totals"):
             sums = self._add_up(step, turns, counts, totals, entries)
@@ -89,8 +93,7 @@ class Stepper:
         """Totals that add up over steps."""
         counts, totals = self._count_items(method, step)
         turns = self._scoring(step, counts, totals, address, 1.0)
-        with self._running(training=False):
-            self._pipeline.run(turns, training=False)
+        self._run(turns, training=False)
         sums = self._add_up(step, turns, counts, totals, [])
         return sums | {"samples": step.samples, "count": max(totals.values(), default=0.0)}
 
@@ -102,8 +105,7 @@ class Stepper:
             lambda batch=batch: function(self._model, self._inputs(batch)) for batch in step.batches
         ]
         turns = self._turns(step, calls, address)
-        with self._running(training=False):
-            self._pipeline.run(turns, training=False)
+        self._run(turns, training=False)
         topology, own = self._topology, {}
         if topology.tensor.rank == 0 and self._ends_pipeline:
             own = {j: turn.result for j, turn in zip(step.indices, turns, strict=False) if turn}
@@ -188,16 +190,16 @@ class Stepper:
         ):
             yield
 
-    @contextmanager
-    def _running(self, training: bool) -> Iterator[None]:
+    def _run(self, turns: list[MicroBatch | None], training: bool) -> None:
         modes = [] if training else [(module, module.training) for module in self._model.modules()]
         try:
             if training:
                 self._weights.follow_script()
             else:
                 self._model.eval()
-            with self._replica.step(training), self._diverting(training):
-                yield
+            has_work = [turn is not None for turn in turns]
+            with self._replica.step(training, has_work), self._diverting(training):
+                self._pipeline.run(turns, training)
         except BaseException as error:
             if self._topology.world_size > 1:
                 # The others wait for this rank somewhere in the step. They must fail, not hang.
@@ -248,9 +250,10 @@ class Stepper:
             lambda shard: sharing.append(buckets[shard].share()),
         )
         Pending(sharing).wait()
-        return StepResult(
-            loss, update.grad_norm, update.skipped, metrics, update.learning_rate, samples, count
-        )
+        self._replica.reducer.feedback.settle(() if update.skipped else used)
+        sent = round(sums.get("sent", 0) / topology.world_size)
+        outcome = update.grad_norm, update.skipped, metrics, update.learning_rate
+        return StepResult(loss, *outcome, samples, count, sent)
 
     def _require_same_batches(self, step: MicroBatches) -> None:
         topology = self._topology

@@ -175,7 +175,7 @@ class Weights:
 
     def _pieces_of(self, bucket: Bucket, flat: Tensor, unique: bool) -> Iterator[Piece]:
         for part in bucket.shard.segments:
-            if not unique or optim.owns(part.record, self._topology, self._replica.stage > 0):
+            if not unique or self._topology.owns(part.record, self._replica.stage > 0):
                 yield from part.record.pieces(part.of(flat), part.start)
 
     def _pass_to_rank_0(self, piece: Piece | None, sender: int) -> Piece | None:

@@ -20,6 +20,10 @@ _NEUTRAL = {
     "trust_ratio_min": 0.0,
     "trust_ratio_max": None,
 }
+_FOR_SLOW_LINKS = (
+    " To send fewer bytes, set optimizer.compression.method to onebit. That is another algorithm, "
+    "which compresses gradients and works with any optimizer: see docs/compression.md."
+)
 # DeepSpeed advances its schedule after an update, from -1: update t gets the curve's point t - 2.
 _LAG = 2
 
@@ -40,10 +44,11 @@ def _optimizer(job: Translation) -> float | None:
     name = job.take("optimizer.type", str) or ""
     method = _METHODS.get(name.lower())
     if method is None:
+        advice = _FOR_SLOW_LINKS if name.lower().startswith(("onebit", "zeroone")) else ""
         job.refuse(
             "optimizer.type",
             f"is {name!r}, an algorithm that megatrain lacks. Use Adam, AdamW, Lamb or SGD; or "
-            "remove the section, and choose optimizer.method in the config.",
+            f"remove the section, and choose optimizer.method in the config.{advice}",
         )
         job.drop("optimizer")
         return None

@@ -1,5 +1,6 @@
 """Diverts a model's calls of torch functions to the tuned kernels."""
 
+import functools
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from torch.autograd.graph import _engine_run_backward
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from megatrain.kernels import dropout, precision, products
+from megatrain.kernels import batch_norm, dropout, precision, products
 from megatrain.kernels.layers import BackwardPass, Embedding, Linear, Sink
 
 _PLAIN = (Tensor, nn.Parameter)
@@ -52,6 +53,10 @@ class TunedPath(TorchFunctionMode):
         if func in self._mixed:
             return precision.call(func, self._dtype, args, kwargs)
         return func(*args, **kwargs)
+
+    def share_batch_statistics(self, total: Callable[[], batch_norm.Total | None]) -> None:
+        """From now on batch norm asks `total` how to add up over ranks; None means not at all."""
+        self._kernels[F.batch_norm] = functools.partial(_shared_batch_norm, total)
 
     def backward(
         self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], defer: bool
@@ -173,6 +178,25 @@ class TunedPath(TorchFunctionMode):
             query = args[0] if args else kwargs["query"]
             return checkpoint(lambda _, *rest: attend(*rest), query, *args, use_reentrant=False)
         return attend(*args) if tuned else None
+
+
+def _shared_batch_norm(
+    total: Callable[[], batch_norm.Total | None],
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor | None:
+    if not training or (add_up := total()) is None:
+        return None
+    if getattr(input, "is_absent", False):
+        return input.clone()  # In a rehearsal. torch would refuse one sample, which may do here.
+    state = running_mean, running_var, weight, bias
+    return batch_norm.synchronised(add_up, input, *state, momentum, eps)
 
 
 def _apex_layer_norm(

@@ -1,6 +1,5 @@
 """Updating the weights: rules, rates, loss scaling, and where the optimizer's state lives."""
 
 from megatrain.optim.optimizer import Optimizer, Update
-from megatrain.optim.wholes import owns
 
-__all__ = ["Optimizer", "Update", "owns"]
+__all__ = ["Optimizer", "Update"]

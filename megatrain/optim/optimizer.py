@@ -12,16 +12,17 @@ from torch import Tensor
 
 from megatrain.config import Config
 from megatrain.config.optimizer import GroupConfig
+from megatrain.config.scheduler import SchedulerConfig
 from megatrain.errors import UserError
 from megatrain.optim.backends import choose_backend
 from megatrain.optim.groups import Settings, check_groups, settings_for
 from megatrain.optim.parts import Part
 from megatrain.optim.rates import rate_at
-from megatrain.optim.rules import RULES, Rule
+from megatrain.optim.rules import Rule, rules_for
 from megatrain.optim.rules.custom import Custom, Factory
 from megatrain.optim.scaler import LossScaler
 from megatrain.optim.storage import storage_for
-from megatrain.optim.wholes import Wholes, owns, squared_norms
+from megatrain.optim.wholes import Wholes, squared_norms
 from megatrain.topology import BucketShard, ParameterRecord, Piece, Segment, Topology
 
 
@@ -55,17 +56,22 @@ class Optimizer:
         schedule: Callable[[int], float] | None = None,
     ) -> None:
         self.total_steps: int | None = config.trainer.train_iterations
+        self.epoch_steps: int | None = None
         self._config, self._topology, self._schedule = config, topology, schedule
         self._sharded = config.optimizer.zero_stage > 0 and topology.data.size > 1
         self._scaler = LossScaler.for_run(config.optimizer.loss_scaler, config.training.precision)
         self._storage = storage_for(config.optimizer.offload, topology.device)
+        if custom and config.optimizer.compression.nesterov:
+            raise UserError(
+                "optimizer.compression.nesterov takes the momentum out of megatrain's SGD, but "
+                "the script gives an optimizer of its own. Leave one of them out."
+            )
         peak = config.learning_rate_scheduler.learning_rate
         self._custom = Custom(custom, self._storage.device, peak) if custom else None
         backend, wholes = choose_backend(config, topology.device), Wholes(topology, self._sharded)
         self.backend = backend.name
-        self._rules = {
-            name: rule(config.optimizer, wholes, backend) for name, rule in RULES.items()
-        }
+        rules = rules_for(config.optimizer).items()
+        self._rules = {name: rule(config.optimizer, wholes, backend) for name, rule in rules}
         self._slots: dict[BucketShard, _Slot] = {}
         self._updates = 0
         self._steps: Counter[str] = Counter()
@@ -109,15 +115,21 @@ class Optimizer:
     @property
     def learning_rate(self) -> float:
         """The next update's rate, for parameters whose group has none of its own."""
-        t = self._updates + 1
         if self._schedule is None:
-            return rate_at(self._config.learning_rate_scheduler, t, self.total_steps)
+            return self._on_curve(self._config.learning_rate_scheduler)
+        t = self._updates + 1
         rate = self._schedule(t)
         if not isinstance(rate, Real | Tensor) or not 0 <= float(rate) < math.inf:
             raise UserError(
                 f"schedule({t}) gave {rate!r}. It must give a learning rate, 0 or more."
             )
         return float(rate)
+
+    def rates(self) -> dict[ParameterRecord, float]:
+        """The next update's rate for each parameter of this rank."""
+        by_group = self._rates(self.learning_rate)
+        settings = (pair for slot in self._slots.values() for pair in slot.settings.items())
+        return {segment.record: by_group[own.group] for segment, own in settings}
 
     def squared_norm(self) -> Tensor:
         """This rank's share of the squared gradient norm: the sum over all ranks is the whole."""
@@ -140,7 +152,7 @@ class Optimizer:
         `norm` is that of the whole model's still-scaled gradients, which this overwrites.
         """
         rate, scale = self.learning_rate, self.loss_scale
-        rates = {group: self._rate(group, rate) for group in (None, *self._config.optimizer.groups)}
+        rates = self._rates(rate)
         if not math.isfinite(norm):
             if self._scaler is None:
                 raise FloatingPointError(f"the gradient norm is {norm}")
@@ -192,19 +204,24 @@ class Optimizer:
             self._scaler.load_state_dict(state["loss_scaler"])
 
     def _owns(self, segment: Segment) -> bool:
-        return owns(segment.record, self._topology, self._sharded)
+        return self._topology.owns(segment.record, self._sharded)
+
+    def _on_curve(self, curve: SchedulerConfig) -> float:
+        return rate_at(curve, self._updates + 1, self.total_steps, self.epoch_steps)
+
+    def _rates(self, rate: float) -> dict[GroupConfig | None, float]:
+        return {group: self._rate(group, rate) for group in (None, *self._config.optimizer.groups)}
 
     def _rate(self, group: GroupConfig | None, rate: float) -> float:
         """The group's rate for the next update, given the run's."""
         if group and group.learning_rate_scheduler:
-            return rate_at(group.learning_rate_scheduler, self._updates + 1, self.total_steps)
+            return self._on_curve(group.learning_rate_scheduler)
         if group is None or group.learning_rate is None:
             return rate
         curve = self._config.learning_rate_scheduler
         if curve.learning_rate:
             return rate * (group.learning_rate / curve.learning_rate)
-        own = curve.model_copy(update={"learning_rate": group.learning_rate})
-        return rate_at(own, self._updates + 1, self.total_steps)
+        return self._on_curve(curve.model_copy(update={"learning_rate": group.learning_rate}))
 
     def _rule(self, settings: Settings) -> Rule | Custom:
         named = settings.group and settings.group.method

@@ -7,18 +7,23 @@ from megatrain.config.scheduler import SchedulerConfig
 from megatrain.errors import UserError
 
 
-def rate_at(curve: SchedulerConfig, t: int, total_steps: int | None) -> float:
+def rate_at(
+    curve: SchedulerConfig, t: int, total_steps: int | None, epoch_steps: int | None = None
+) -> float:
     """The rate of update `t`, counted from 1, in a run of `total_steps`."""
     style, minimum = curve.learning_rate_decay_style, curve.learning_rate_minimum
     warmup = curve.learning_rate_warmup_steps
     if share := curve.learning_rate_warmup_fraction:
         # As floats, 0.29 * 100 is below 29.
         warmup = int(Fraction(str(share)) * _length(total_steps, curve.learning_rate_decay_iters))
+    if epochs := curve.learning_rate_warmup_epochs:
+        warmup = _steps(epochs, epoch_steps) - curve.learning_rate_warmup_delay_steps
     undecayed = _warming(curve, t - curve.learning_rate_warmup_delay_steps, warmup)
     if style == "constant":
         return undecayed
     if style == "step":
-        drops = sum(milestone < t for milestone in curve.learning_rate_milestones)
+        by_epochs = (_steps(each, epoch_steps) for each in curve.learning_rate_milestone_epochs)
+        drops = sum(milestone < t for milestone in (*curve.learning_rate_milestones, *by_epochs))
         return max(undecayed * curve.learning_rate_decay_factor**drops, minimum if drops else 0.0)
     end = _length(curve.learning_rate_decay_iters, total_steps)
     start = curve.learning_rate_decay_start
@@ -43,6 +48,15 @@ def _warming(curve: SchedulerConfig, into: int, length: int) -> float:
     logarithmic = curve.learning_rate_warmup_style == "log"
     risen = math.log(into + 1, length) if logarithmic else into / length
     return start + (curve.learning_rate - start) * risen
+
+
+def _steps(epochs: float, epoch_steps: int | None) -> int:
+    if epoch_steps is None:
+        raise UserError(
+            "the learning rate's curve is given in epochs, whose length is not known. Train from "
+            "engine.loader on a dataset with a length, or give the curve in steps."
+        )
+    return round(epochs * epoch_steps)
 
 
 def _length(preferred: int | None, otherwise: int | None) -> int:

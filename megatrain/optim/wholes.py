@@ -11,18 +11,6 @@ from megatrain.topology import ParameterRecord, Segment, Topology
 _ROW = 1024  # On a CPU, a float32 norm drifts with its length: by 1% at 20 million elements.
 
 
-def owns(record: ParameterRecord, topology: Topology, sharded: bool) -> bool:
-    """Is this, of the ranks that hold the same segment of `record`, the one to count or write it?
-
-    `sharded` says that the segments are cut over the replicas.
-    """
-    return (
-        (sharded or topology.data.rank == 0)
-        and (record.split is not None or topology.tensor.rank == 0)
-        and topology.pipe.rank == record.stages[0]
-    )
-
-
 def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
     """Each flat tensor's sum of squares in float64, with no copy and no wait for the device."""
     if not tensors[0].is_cpu:

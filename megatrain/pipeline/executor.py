@@ -49,7 +49,7 @@ class Pipeline:
     def route(self, micro_batch: MicroBatch, training: bool) -> Route:
         if self.stage.layout.last == 0:
             return Route()
-        with self.topology.tensor.muted():
+        with self.topology.muted():
             route = self._rehearser.rehearse(lambda: micro_batch.start(self.stage.device))
         layout = self.stage.layout
         route.plan(layout, {} if training else self._ran_on)
@@ -111,9 +111,11 @@ class _Step:
             heartbeat.beat()
             match instruction:
                 case Forward(chunk, index):
+                    self._stage.residency.turn = index
                     with timeline.span("forward", instruction):
                         self._forward(chunk, index)
                 case Backward(chunk, index, defer):
+                    self._stage.residency.turn = index
                     with timeline.span("backward", instruction):
                         self._backward(chunk, index, defer and self._stage.tuned.may_defer)
                 case WeightGradient(chunk, index) if self._stage.tuned.may_defer:
@@ -134,7 +136,7 @@ class _Step:
 
     def _forward(self, chunk: int, index: int) -> None:
         micro_batch, layout = self._micro_batches[index], self._stage.layout
-        with self._stage.residency.forward(layout.blocks[chunk], index):
+        with self._stage.residency.forward(layout.blocks[chunk]):
             if micro_batch is None:
                 return
             route = self._routes.pop(index, None) or self._pipeline.route(
@@ -184,7 +186,7 @@ class _Step:
 
     def _recompute(self, chunk: int, index: int, flight: _InFlight | None) -> None:
         stage, micro_batch = self._stage, self._micro_batches[index]
-        with stage.residency.forward(stage.layout.blocks[chunk], index):
+        with stage.residency.forward(stage.layout.blocks[chunk]):
             if flight is not None and micro_batch is not None:
                 run = ChunkRun(stage, chunk, flight.route, flight.received)
                 with flight.buffers.in_use():

@@ -1,5 +1,6 @@
 """Which blocks make up which chunk, and which stage runs it."""
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
@@ -9,6 +10,8 @@ from megatrain import schedule
 from megatrain.config.topology import TopologyConfig
 from megatrain.errors import UserError
 from megatrain.pipeline.anatomy import Anatomy
+
+_PLACES_OF_A_SMALL_IMAGE = 49.0
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,10 @@ class Layout:
         laps = config.chunks_per_stage or (2 if name == "interleaved" else 1)
         placement = schedule.chunk_stages(name, stages, laps)
         if given is None:
-            sizes = schedule.balance(list(map(_cost, anatomy.blocks)), placement, *_ends(anatomy))
+            first, *places = _places(anatomy.blocks)
+            costs = [_cost(block) * n for block, n in zip(anatomy.blocks, places, strict=True)]
+            before, after = _ends(anatomy)
+            sizes = schedule.balance(costs, placement, before * first, after)
         else:
             sizes = schedule.deal(given, placement)
         blocks = tuple(range(*edges) for edges in pairwise([0, *accumulate(sizes)]))
@@ -72,6 +78,17 @@ def _own_cost(module: nn.Module) -> float:
 
 def _cost(block: nn.Module) -> float:
     return sum(map(_own_cost, block.modules()))
+
+
+def _places(blocks: list[nn.Module]) -> list[float]:
+    """How often a weight is used before the blocks and in each: a stride shrinks an image."""
+    kinds = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+    strides = [
+        max((math.prod(m.stride) for m in block.modules() if isinstance(m, kinds)), default=1)
+        for block in blocks
+    ]
+    last = _PLACES_OF_A_SMALL_IMAGE if math.prod(strides) > 1 else 1.0
+    return [last * math.prod(strides[index:]) for index in range(len(blocks) + 1)]
 
 
 def _ends(anatomy: Anatomy) -> tuple[float, float]:

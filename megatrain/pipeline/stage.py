@@ -17,8 +17,9 @@ class Residency(Protocol):
     """What data parallelism needs to hear: where a pass through a chunk's blocks has got to."""
 
     gathers: bool
+    turn: int  # Which of the replica's micro-batches is being worked on.
 
-    def forward(self, blocks: range, turn: int) -> AbstractContextManager[None]: ...
+    def forward(self, blocks: range) -> AbstractContextManager[None]: ...
 
     def backward(self, blocks: range, last: bool) -> AbstractContextManager[None]: ...
 

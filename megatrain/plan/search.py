@@ -72,6 +72,7 @@ def _order(prediction: Prediction) -> tuple[float, float]:
 def _layouts(config: Config, costs: Costs, predictor: Predictor, devices: int) -> Iterator[Layout]:
     """Settings that have no effect on a layout, as ZeRO has none on one replica, are left out."""
     batch = config.topology.global_batch_size
+    compresses = config.optimizer.compression.method != "none"
     kinds = dict.fromkeys(variant[:3] for variant in costs.tables)
     for (tensor, by_sequence, by_attention), size in itertools.product(
         kinds, micro_batch_sizes(config)
@@ -82,17 +83,23 @@ def _layouts(config: Config, costs: Costs, predictor: Predictor, devices: int) -
         blocks = len(table) - 3
         for pipe in range(1, max(1, min(blocks, devices // tensor)) + 1):
             data, odd = divmod(devices, tensor * pipe)
-            if odd or batch % (data * size):
+            if odd or batch % (data * size) or not _norms_fit(config, size, data):
                 continue
             sizes = tensor, pipe, data, size, batch // data // size, by_sequence
             recomputes = ["disabled", "every_layer", "every_pipe_stage"][: 2 + (pipe > 1)]
             for name, laps in _schedules(pipe, blocks):
-                zeros = range(1 if data == 1 else 2 if name.startswith("zero_bubble") else 4)
+                keeps_whole = compresses or name.startswith("zero_bubble")
+                zeros = range(1 if data == 1 else 2 if keeps_whole else 4)
                 splits = _splits(table[:-1, :3].sum(1), schedule.chunk_stages(name, pipe, laps))
                 rest = itertools.product(
                     splits, ["attention"] if by_attention else recomputes, zeros
                 )
                 yield from (Layout(*sizes, name, laps, *each) for each in rest)
+
+
+def _norms_fit(config: Config, micro_batch: int, replicas: int) -> bool:
+    group = config.training.batch_norm_group
+    return not isinstance(group, int) or not (group % micro_batch or micro_batch * replicas % group)
 
 
 def _schedules(pipe: int, blocks: int) -> Iterator[tuple[str, int]]:

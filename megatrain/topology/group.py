@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -39,7 +39,8 @@ class Pending:
 class Group:
     """Ranks along one axis of the mesh. A group of one needs no process group.
 
-    Tensors on the CPU travel over gloo, so that a GPU need not stop for bookkeeping.
+    Tensors on the CPU travel over gloo, so that a GPU need not stop for bookkeeping. `bytes_sent`
+    counts what reductions and exchanges have handed to the network, a collective as a ring does.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Group:
         self.size = len(self.ranks)
         self.device_handle, self.host_handle = device_handle, host_handle
         self._alone = self.size == 1
+        self.bytes_sent = 0
 
     @contextmanager
     def muted(self) -> Iterator[None]:
@@ -91,6 +93,7 @@ class Group:
     def start_all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Pending:
         if self._idle(tensor):
             return Pending()
+        self.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size
         return Pending([dist.all_reduce(tensor, op, self.handle(tensor), async_op=True)])
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
@@ -114,8 +117,9 @@ class Group:
             return Pending([work])
         # gloo's all-gather goes through a second buffer of the whole size.
         others = [index for index in range(self.size) if index != self.rank]
-        receives = [handle.recv([parts[index]], index, 0) for index in others]
-        return Pending(receives + [handle.send([parts[self.rank]], index, 0) for index in others])
+        return self.start_exchange(
+            dict.fromkeys(others, parts[self.rank]), {index: parts[index] for index in others}
+        )
 
     def start_reduce_scatter(self, whole: Tensor) -> Pending:
         """Sum contiguous `whole`, of `size` equal parts; only this rank's part gets the result."""
@@ -125,14 +129,31 @@ class Group:
         handle = self.handle(whole)
         if not whole.is_cpu:
             own = parts[self.rank]
+            self.bytes_sent += whole.nbytes - own.nbytes
             work = _reduce_scatter(own, whole.view(-1), group=handle, async_op=True)
             return Pending([work])
         # gloo's reduce-scatter is an all-reduce; sending each part to its owner moves half of that.
         others = [index for index in range(self.size) if index != self.rank]
-        arrived = [torch.empty_like(parts[0]) for _ in others]
-        works = [handle.recv([part], index, 0) for index, part in zip(others, arrived, strict=True)]
-        works += [handle.send([parts[index]], index, 0) for index in others]
-        return Pending(works, lambda: [parts[self.rank].add_(part) for part in arrived])
+        arrived = {index: torch.empty_like(parts[0]) for index in others}
+        exchange = self.start_exchange({index: parts[index] for index in others}, arrived)
+        return Pending([exchange], lambda: [parts[self.rank].add_(p) for p in arrived.values()])
+
+    def start_exchange(
+        self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
+    ) -> Pending:
+        """Send and fill contiguous tensors, by peer. Ranks that are not named need not call it."""
+        incoming = [(peer, tensor) for peer, tensor in receives.items() if tensor.numel()]
+        outgoing = [(peer, tensor) for peer, tensor in sends.items() if tensor.numel()]
+        self.bytes_sent += sum(tensor.nbytes for _, tensor in outgoing)
+        if all(tensor.is_cpu for _, tensor in (*incoming, *outgoing)):
+            works = [self.host_handle.recv([tensor], peer, 0) for peer, tensor in incoming]
+            return Pending(works + [self.host_handle.send([t], peer, 0) for peer, t in outgoing])
+        batch = [
+            dist.P2POp(operation, tensor, self.ranks[peer], self.device_handle)
+            for operation, pairs in ((dist.irecv, incoming), (dist.isend, outgoing))
+            for peer, tensor in pairs
+        ]
+        return Pending(dist.batch_isend_irecv(batch))
 
     def send_bytes(self, data: Tensor, peer: int) -> Pending:
         frames = (torch.tensor([len(data)], device="cpu"), data)

@@ -3,8 +3,8 @@
 import atexit
 import os
 import socket
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from megatrain import heartbeat
 from megatrain.config.environment import find_place
 from megatrain.errors import UserError
 from megatrain.topology.group import Group
+from megatrain.topology.records import ParameterRecord
 
 # Slowest first: the ranks of a tensor group, which talk the most, are neighbours.
 _AXES = ("pipe", "data", "tensor")
@@ -33,6 +34,7 @@ class Topology:
         self.world = self._group(self._mesh.reshape(1, -1))
         self.pipe, self.data, self.tensor = (self._along(axis, self._mesh) for axis in _AXES)
         self._among_stages: dict[tuple[int, ...], Group] = {}
+        self.norm = Group([rank])
 
     @classmethod
     def join(
@@ -60,9 +62,32 @@ class Topology:
             self._among_stages[key] = self._along("pipe", self._mesh[list(key)])
         return self._among_stages[key]
 
+    def share_norms(self, replicas: int) -> None:
+        """Collective. Make `norm` the group of this replica and its neighbours, so many in all."""
+        by_data = np.moveaxis(self._mesh, _AXES.index("data"), -1)
+        self.norm = self._group(by_data.reshape(-1, replicas))
+
+    def owns(self, record: ParameterRecord, by_replica: bool) -> bool:
+        """Is this, of the ranks with the same elements of `record`, the one to count or write them?
+
+        `by_replica` says that each replica has elements of its own.
+        """
+        return (
+            (by_replica or self.data.rank == 0)
+            and (record.split is not None or self.tensor.rank == 0)
+            and self.pipe.rank == record.stages[0]
+        )
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Make the collectives inside a model do nothing, for a run in which only shapes matter."""
+        with self.tensor.muted(), self.norm.muted():
+            yield
+
     def close(self) -> None:
         """Drop the connections, so that ranks which wait for this one fail instead of hanging."""
-        for group in (self.world, self.pipe, self.data, self.tensor, *self._among_stages.values()):
+        axes = self.world, self.pipe, self.data, self.tensor, self.norm
+        for group in (*axes, *self._among_stages.values()):
             group.close()
         if self.device.type == "cuda":
             atexit.unregister(_stop_default_group)  # It would wait for aborts that may never end.

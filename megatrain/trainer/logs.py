@@ -14,10 +14,15 @@ log = logging.getLogger("megatrain")
 
 
 class _Console(logging.Handler):
-    """Writes above the progress bar. Ranks say much the same, so others show only errors."""
+    """Writes above the progress bar. Ranks say much the same, so others show only errors.
+
+    They also show a record with `extra={"own": True}`, which no other rank knows of.
+    """
 
     def __init__(self, rank: int) -> None:
-        super().__init__(logging.ERROR if rank else logging.NOTSET)
+        super().__init__()
+        if rank:
+            self.addFilter(lambda r: r.levelno >= logging.ERROR or getattr(r, "own", False))
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""

@@ -50,7 +50,8 @@ class Trainer:
         for callback in self._callbacks:
             check_callback(callback)
         if not isinstance(train, Loader):
-            train = engine.loader(train, collate_fn=collate_fn, worker_init_fn=shield_worker)
+            train = engine.loader(train, collate_fn=collate_fn)
+        train.options.setdefault("worker_init_fn", shield_worker)
         self._train = train
         self._validation, self._metrics = validation, metrics
         self._validation_collate_fn = (
@@ -183,6 +184,7 @@ class Trainer:
             "learning_rate": result.learning_rate,
             "skipped": result.skipped,
             **figures,
+            "gradient_bytes_sent": result.gradient_bytes_sent,
         }
         record |= {name: value for name, value in result.metrics.items() if name not in record}
         self._call("on_step", record)

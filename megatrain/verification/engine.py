@@ -15,6 +15,7 @@ from torch.utils.data import default_collate
 
 from megatrain import deferred, tensor_parallel
 from megatrain.config import Config
+from megatrain.config.compression import CompressionConfig
 from megatrain.data import MicroBatches, split_batch
 from megatrain.engine import Engine, Loader, StepResult
 from megatrain.engine.loader import geometry
@@ -35,6 +36,11 @@ _QUIET: dict[str, dict[str, Any]] = {
     | {"load_context": False, "load_optimizer_states": False, "dataloader_num_workers": 0},
     "logger": {"log_dir": None, "use_tensorboard": False, "use_wandb": False},
     "profiler": {"profile_steps": 0},
+}
+# One process has no counterpart of these.
+_EXACT: dict[str, dict[str, Any]] = {
+    "optimizer": {"compression": CompressionConfig()},
+    "training": {"batch_norm_group": None},
 }
 _FOR_WORKERS = ("num_workers", "prefetch_factor", "persistent_workers", "multiprocessing_context")
 
@@ -59,7 +65,8 @@ class VerifyingEngine(Engine):
     check_count = True
 
     def __init__(self, model: Any, loss: Any, config: Config, **options: Any) -> None:
-        blocks, config = options.get("blocks"), _changed(config, _QUIET)
+        blocks, given = options.get("blocks"), config
+        config = _changed(_changed(config, _QUIET), _EXACT)
         if self.keep_blocks:
             model, config, options = _trimmed(model, config, options, self.keep_blocks)
         whole = copy.deepcopy(model) if isinstance(model, nn.Module) else None
@@ -72,6 +79,9 @@ class VerifyingEngine(Engine):
         )
         if self.keep_blocks:
             self.report.notes["blocks"] = f"Only the first {self.keep_blocks} blocks were kept."
+        for section, values in _EXACT.items():
+            for key in (k for k, v in values.items() if getattr(getattr(given, section), k) != v):
+                self.report.notes[key] = f"{section}.{key} was turned off: it needs several ranks."
         self.steps_checked = 0
         self._plan_is_given = options.get("shard") is not None
         self._collating: _Collating | None = None
@@ -95,6 +105,7 @@ class VerifyingEngine(Engine):
         if checks:
             checks.plain.adopt(state, self.model)
             checks.plain.optimizer.total_steps = self.optimizer.total_steps
+            checks.plain.optimizer.epoch_steps = self.optimizer.epoch_steps
         del state
         if not self.steps_checked:
             with self._catching(update=False) as first, BufferCopies(self.model.modules()).in_use():

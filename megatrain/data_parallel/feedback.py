@@ -1,0 +1,102 @@
+"""What compression carries from step to step: momentum, and the error that it has left."""
+
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from megatrain.config.compression import CompressionConfig
+from megatrain.topology import ParameterRecord, Piece, Topology
+
+MOMENTUM, ERROR, SERVER_ERROR, RATE = "momentum", "error", "server_error", "rate"
+_BY_REPLICA = (MOMENTUM, ERROR)
+
+
+class Key(NamedTuple):
+    """`start` is the place in the rank's flat tensor of a unit that this replica serves."""
+
+    kind: str
+    record: ParameterRecord
+    start: int = 0
+
+
+class Stored(Protocol):
+    types: Mapping[str, Any]
+
+    def fill(self, pieces: Iterable[Piece]) -> None: ...
+
+
+class Feedback:
+    """A step writes to `pending`. Only an update that is really made keeps those values."""
+
+    def __init__(self, config: CompressionConfig, topology: Topology) -> None:
+        self._config, self._topology = config, topology
+        self.kinds = {MOMENTUM} if config.nesterov else set()
+        self.kinds |= {ERROR, SERVER_ERROR, RATE} if config.feeds_back else set()
+        self.kept: dict[Key, Tensor] = {}
+        self.pending: dict[Key, Tensor] = {}
+
+    def add(self, key: Key, elements: int, dtype: torch.dtype) -> None:
+        if key.kind == RATE and RATE in self.kinds:
+            self.kept[key] = torch.zeros(elements, dtype=torch.float64, device="cpu")
+        elif key.kind in self.kinds:
+            self.kept[key] = torch.zeros(elements, dtype=dtype, device=self._topology.device)
+
+    def remove(self, records: Container[ParameterRecord]) -> None:
+        self.kept = {key: kept for key, kept in self.kept.items() if key.record not in records}
+
+    def settle(self, updated: Container[ParameterRecord]) -> None:
+        self.kept |= {key: new for key, new in self.pending.items() if key.record in updated}
+        self.pending = {}
+
+    def pieces(self) -> Iterator[Piece]:
+        """Each element is on exactly one rank."""
+        for key, flat in self.kept.items():
+            if key.kind == RATE:
+                owns = self._topology.owns(key.record, False) and not self._topology.tensor.rank
+            else:
+                owns = self._topology.owns(key.record, by_replica=True)
+            if owns:
+                yield from _pieces(key, flat, self._topology.data.rank)
+
+    def load(self, stored: Stored, names: Container[str]) -> None:
+        """Take the state of the parameters `names`. The rest starts at 0.
+
+        Only the sum over the replicas reaches the weights, so another number of them shares that.
+        """
+        data, replicas = self._topology.data, saved_replicas(stored.types)
+        for key, flat in self.kept.items():
+            flat.zero_()
+            if key.record.name not in names or _name(key, 0) not in stored.types:
+                continue
+            if key.kind not in _BY_REPLICA or replicas == data.size:
+                stored.fill(_pieces(key, flat, data.rank))
+                continue
+            one = torch.empty_like(flat)
+            for replica in range(replicas):
+                stored.fill(_pieces(key, one, replica))
+                flat.add_(one, alpha=1 / data.size)
+
+    def unused(self, saved: Collection[str], records: Iterable[ParameterRecord]) -> list[str]:
+        """The parameters with saved state for which a run of `records` has no place."""
+        ours = {r.name for r in records if r.trainable and self._config.compresses(r.numel)}
+        parts = (
+            (name.partition("/")[0].partition(".")[0], name.partition("/")[2]) for name in saved
+        )
+        return sorted({name for kind, name in parts if kind not in self.kinds or name not in ours})
+
+
+def saved_replicas(saved: Iterable[str]) -> int:
+    return len({name.partition("/")[0].partition(".")[2] for name in saved} - {""})
+
+
+def _name(key: Key, replica: int) -> str:
+    kind = f"{key.kind}.{replica}" if key.kind in _BY_REPLICA else key.kind
+    return f"{kind}/{key.record.name}"
+
+
+def _pieces(key: Key, flat: Tensor, replica: int) -> Iterable[Piece]:
+    if key.kind == RATE:
+        return [Piece(_name(key, replica), (1,), (0,), flat)]
+    return key.record.pieces(flat, key.start, _name(key, replica))
