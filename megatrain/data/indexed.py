@@ -28,10 +28,13 @@ class _Reader(Dataset[list[Any]]):
     options: LoaderOptions
     seed: int
 
-    def __getitem__(self, request: Request) -> list[Any]:
+    def __getitem__(self, request: Request) -> Any:
         epoch, micro_batches = request
-        with kept_generators():
-            return [self._micro_batch(epoch, numbers) for numbers in micro_batches]
+        try:
+            with kept_generators():
+                return [self._micro_batch(epoch, numbers) for numbers in micro_batches]
+        except UserError as error:
+            return error  # If raised in a worker, torch would put a traceback into its message.
 
     def _micro_batch(self, epoch: int, numbers: list[int]) -> Any:
         samples = []
@@ -81,6 +84,8 @@ class IndexedSource:
         planned, ahead = itertools.tee(itertools.islice(self._plan(start, epochs, skipped), count))
         read = self._options.read_ahead(self._reader, (request for _, request in ahead))
         for batches, (step, _) in zip(read, planned, strict=True):
+            if isinstance(batches, UserError):
+                raise batches
             step.batches = batches
             yield step
 

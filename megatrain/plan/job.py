@@ -46,8 +46,9 @@ def job_of(config: Config, run_script: Callable[[Config], None]) -> Job:
         outline, depth, loss, batch = workloads.sample(config, _KEPT)
         with torch.device("meta"):
             model = outline.build()
-        last = min(depth, _KEPT) - 1
-        return Job(model, loss, outline.blocks, outline.plan, batch, [last] * depth)
+        built = len(Anatomy(model, outline.blocks).blocks)
+        stands_for = list(range(depth)) if built == depth > _KEPT else [built - 1] * depth
+        return Job(model, loss, outline.blocks, outline.plan, batch, stands_for)
     sizes = config.topology
     alone = type(sizes)(micro_batch_size=1, global_batch_size=sizes.global_batch_size)
     try:

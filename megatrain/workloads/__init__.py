@@ -11,6 +11,7 @@ _MODULES = {
     "bert-mlm": "bert_mlm",
     "bert-squad": "bert_squad",
     "gpt": "gpt",
+    "image-classifier": "image_classifier",
 }
 
 
@@ -25,7 +26,7 @@ def run(config: Config) -> None:
 
 
 def sample(config: Config, blocks: int) -> Any:
-    """For planning, with no data read: the model with at most `blocks` blocks, the real number of
-    them, the loss, and a function that gives a micro-batch of n made-up samples at full length.
+    """For planning, with no data read: the model, with at most `blocks` blocks if they are alike;
+    the real number of them; the loss; and a function that gives a micro-batch of n made-up samples.
     """
     return import_module(f"{__name__}.{_MODULES[str(config.workload)]}").sample(config, blocks)

@@ -1,24 +1,13 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from megatrain import heartbeat
 from megatrain.errors import UserError
+from megatrain.workloads.extras import needing_extra
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-
-
-@contextmanager
-def needing_extra(what: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise UserError(
-            f"{what} needs the package {error.name}. Run: pip install transformers"
-        ) from None
 
 
 def find_file(model: str, file: str, key: str) -> Path | None:

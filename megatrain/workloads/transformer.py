@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from megatrain.checkpoint import Files
 from megatrain.checkpoint.export_names import NAMES_FILE, read_targets
@@ -16,6 +16,7 @@ from megatrain.engine import Engine
 from megatrain.errors import UserError
 from megatrain.trainer import saved_files
 from megatrain.workloads import pretrained
+from megatrain.workloads.outline import Outline
 from megatrain.workloads.text import tokenizers
 from megatrain.workloads.text.tokenizers import Tokenizer
 
@@ -23,16 +24,13 @@ log = logging.getLogger("megatrain")
 
 
 @dataclass(frozen=True)
-class Transformer:
+class Transformer(Outline):
     """A model, and how Hugging Face knows it.
 
     `settings` is its config.json there, `names` gives the tensors that make up one of our
     parameters, and `modern` today's spelling of a name in an older file.
     """
 
-    build: Callable[[], nn.Module]
-    blocks: str
-    plan: Mapping[str, str]
     settings: Mapping[str, Any]
     names: Callable[[str], list[Any]]
     modern: Callable[[str], str]

@@ -2,10 +2,16 @@
 
 from megatrain.config.workloads.bert import BertArchitecture, MaskedWordData, SquadData, check_bert
 from megatrain.config.workloads.gpt import GptArchitecture, GptData, check_gpt
+from megatrain.config.workloads.images import (
+    ClassifierArchitecture,
+    ClassifierData,
+    check_classifier,
+)
 from megatrain.config.workloads.schema import WorkloadSchema
 
 WORKLOADS: dict[str, WorkloadSchema] = {
     "bert-mlm": WorkloadSchema(BertArchitecture, MaskedWordData, check_bert),
     "bert-squad": WorkloadSchema(BertArchitecture, SquadData, check_bert),
     "gpt": WorkloadSchema(GptArchitecture, GptData, check_gpt),
+    "image-classifier": WorkloadSchema(ClassifierArchitecture, ClassifierData, check_classifier),
 }

@@ -12,7 +12,8 @@ from sentencepiece import SentencePieceProcessor
 
 from megatrain.errors import UserError
 from megatrain.workloads.cache import digest
-from megatrain.workloads.hub import find_file, needing_extra
+from megatrain.workloads.extras import needing_extra
+from megatrain.workloads.hub import find_file
 
 SENTENCEPIECE_FILE = "tokenizer.model"
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", SENTENCEPIECE_FILE)

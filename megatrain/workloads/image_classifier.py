@@ -1,0 +1,144 @@
+"""`image-classifier`: a residual network learns the classes of images."""
+
+import logging
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatrain.config import Config
+from megatrain.engine import Engine, log
+from megatrain.errors import UserError
+from megatrain.models import resnet
+from megatrain.trainer import Trainer
+from megatrain.workloads.files import Damage
+from megatrain.workloads.images import geometry
+from megatrain.workloads.images.history import History
+from megatrain.workloads.images.sources import Images, open_images
+from megatrain.workloads.outline import Outline
+
+NO_LABEL = -100
+_LARGEST_PADDED, _LEAST_AREA, _CENTRE = 64, 0.08, 0.875
+
+
+class Batch(NamedTuple):
+    images: Tensor
+    labels: Tensor
+
+
+class Samples:
+    """In training a whole image stands in for a damaged one; in evaluation that has no label."""
+
+    def __init__(self, images: Images, config: Config, size: int, training: bool) -> None:
+        self._images, self._size, self._training = images, size, training
+        self._damage, data = Damage(config, len(images)), config.data
+        usual = "padded_crop" if size <= _LARGEST_PADDED else "resized_crop"
+        self._augmentation = data.augmentation or usual
+        self._statistics = data.mean or images.statistics[0], data.std or images.statistics[1]
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        if self._training:
+            return self._damage.first_whole(self._read, index)
+        blank = np.zeros((self._size, self._size, 3), np.uint8), NO_LABEL
+        return self._damage.attempt(self._read, index) or blank
+
+    def collate(self, samples: list[tuple[np.ndarray, int]]) -> Batch:
+        pixels, labels = zip(*samples, strict=True)
+        return Batch(geometry.normalised(list(pixels), *self._statistics), torch.tensor(labels))
+
+    def _read(self, index: int) -> tuple[np.ndarray, int]:
+        picture, size, kind = self._images.picture(index), self._size, self._augmentation
+        if self._training and kind == "resized_crop":
+            pixels = np.asarray(geometry.resized_crop(picture, size, _LEAST_AREA))
+        else:
+            edge = round(size / _CENTRE) if kind == "resized_crop" else size
+            pixels = geometry.centre_crop(picture, edge, size)
+        if self._training and kind != "none":
+            pixels = geometry.padded_crop(pixels) if kind == "padded_crop" else pixels
+            pixels = geometry.maybe_flipped(pixels)
+        return pixels, int(self._images.labels[index])
+
+
+def loss(model: resnet.ResNet, batch: Batch) -> Tensor:
+    logits = model(batch.images)
+    log("accuracy", (logits.argmax(1) == batch.labels).sum().double() / count(batch))
+    return F.cross_entropy(logits, batch.labels, ignore_index=NO_LABEL)
+
+
+def count(batch: Batch) -> Tensor:
+    return (batch.labels != NO_LABEL).sum()
+
+
+def outline_of(config: Config, classes: int) -> Outline:
+    name, dropout = config.architecture.model, config.architecture.dropout
+    plan = {"fc": "vocabulary"}
+    return Outline(lambda: resnet.ResNet(name, classes, dropout), resnet.lists(name), plan)
+
+
+def prepared(config: Config) -> tuple[Samples, Samples | None, int]:
+    """The samples for training and validation, and the number of classes."""
+    data = config.data
+    if data.train is None:
+        raise UserError(
+            "data.train is not set. Name the folder of CIFAR's binary version, or a folder with "
+            "one folder of images for each class."
+        )
+    train = open_images(data.train, "train", data.labels)
+    classes, size = config.architecture.num_classes or len(train.classes), _size(config, train)
+    if classes < len(train.classes):
+        raise UserError(
+            f"architecture.num_classes is {classes}, but data.train has {len(train.classes)} "
+            "classes. Raise it, or set it to null."
+        )
+    logging.getLogger("megatrain").info("%d images of %d classes", len(train), len(train.classes))
+    if data.validation is None:
+        return Samples(train, config, size, True), None, classes
+    validation = open_images(data.validation, "validation", data.labels)
+    validation.relabel(train.classes)
+    return Samples(train, config, size, True), Samples(validation, config, size, False), classes
+
+
+def run(config: Config) -> None:
+    train, validation, classes = prepared(config)
+    outline, history = outline_of(config, classes), History()
+    config = _evaluating_each_epoch(config) if validation else config
+    engine = Engine(
+        outline.build, loss, config, blocks=outline.blocks, count=count, shard=outline.plan
+    )
+    engine.register_state("history", history)
+    steps = engine.loader(train, collate_fn=train.collate, drop_last=True)
+    Trainer(engine, steps, validation, [history]).run()
+
+
+def sample(config: Config, blocks: int) -> tuple[Any, ...]:
+    data, train = config.data, None
+    if data.train and data.train.exists():  # The images' size is the larger part of the cost.
+        train = open_images(data.train, "train", data.labels)
+    classes = config.architecture.num_classes or (len(train.classes) if train else 100)
+    outline, size = outline_of(config, classes), _size(config, train)
+
+    def batch(samples: int) -> Batch:
+        images = torch.randn(samples, size, size, 3).permute(0, 3, 1, 2)
+        return Batch(images, torch.zeros(samples, dtype=torch.int64))
+
+    return outline, sum(resnet.ResNetDesign.named(config.architecture.model).blocks), loss, batch
+
+
+def _size(config: Config, images: Images | None) -> int:
+    by_model = 32 if config.architecture.model.startswith("cifar") else 224
+    return config.data.image_size or (images.size if images else None) or by_model
+
+
+def _evaluating_each_epoch(config: Config) -> Config:
+    """Unless the config says otherwise; and the most accurate checkpoint is kept."""
+    trainer, changes = config.trainer, dict[str, Any]()
+    if not {"eval_interval", "eval_interval_epochs"} & trainer.model_fields_set:
+        changes["eval_interval_epochs"] = 1
+    if trainer.save_dir and "best_metric" not in trainer.model_fields_set:
+        changes["best_metric"] = "accuracy"
+    return config.model_copy(update={"trainer": trainer.model_copy(update=changes)})

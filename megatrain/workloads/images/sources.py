@@ -1,0 +1,126 @@
+"""Labelled images in CIFAR's binary files, or in a folder for each class."""
+
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatrain.errors import UserError
+from megatrain.workloads.extras import needing_extra
+from megatrain.workloads.files import files_under, is_hidden
+from megatrain.workloads.images.decoding import ENDINGS, decode
+
+Picture = Any
+"""Pillow's RGB image, or its pixels as an array of height x width x 3 bytes."""
+
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+CIFAR_10 = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
+CIFAR_100 = (0.5070751592, 0.4865488733, 0.4409178434), (0.2673342859, 0.2564384629, 0.2761504713)
+_PIXELS = 3 * 32 * 32
+_CIFAR_FILES = {
+    "train": ("train.bin", "data_batch_*.bin"),
+    "validation": ("test.bin", "test_batch.bin"),
+}
+_SPLIT_FOLDERS = {"train": ("train",), "validation": ("validation", "val", "valid", "test")}
+
+
+class Images(ABC):
+    """`statistics` are the channels' usual mean and deviation; `size` is set if all have one."""
+
+    classes: list[str]
+    labels: np.ndarray
+    statistics = IMAGENET
+    size: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @abstractmethod
+    def picture(self, index: int) -> Picture:
+        """Raises `DamagedFile`."""
+
+    def relabel(self, classes: Sequence[str]) -> None:
+        """Number the classes as the training data does."""
+        numbers = {name: number for number, name in enumerate(classes)}
+        if unknown := [name for name in self.classes if name not in numbers]:
+            raise UserError(
+                f"data.validation has the class {unknown[0]!r}, which data.train lacks. Give "
+                "both the same classes."
+            )
+        self.labels = np.array([numbers[name] for name in self.classes])[self.labels]
+        self.classes = list(classes)
+
+    def name_classes(self, names: Sequence[str]) -> None:
+        """From each image's class. macOS stores an accent apart from its letter."""
+        plain = {name: unicodedata.normalize("NFC", name) for name in set(names)}
+        self.classes = sorted(set(plain.values()))
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        self.labels = np.array([numbers[plain[name]] for name in names])
+
+
+class Cifar(Images):
+    size = 32
+
+    def __init__(self, files: Sequence[Path], key: str, labels: str) -> None:
+        try:
+            data = np.concatenate([np.fromfile(file, np.uint8) for file in files])
+        except OSError as error:
+            raise UserError(f"{key}: {error.filename} cannot be read: {error.strerror}.") from None
+        for limits in (20, 100), (10,):  # Of each label byte: CIFAR-100 has two, CIFAR-10 one.
+            if len(data) and len(data) % (_PIXELS + len(limits)) == 0:
+                records = data.reshape(-1, _PIXELS + len(limits))
+                if (records[:, : len(limits)] < limits).all():
+                    break
+        else:
+            raise UserError(
+                f"{key}: {files[0]} is not made of CIFAR's binary records, of 3,074 or 3,073 "
+                "bytes; it may be cut short. Name a file of the dataset's binary version, or a "
+                "folder with a folder of images for each class."
+            )
+        column = 0 if labels == "coarse" else len(limits) - 1
+        self.labels = records[:, column].astype(np.int64)
+        self.classes = list(map(str, range(limits[column])))
+        self.statistics = CIFAR_100 if len(limits) == 2 else CIFAR_10
+        self._pixels = records[:, len(limits) :].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+
+    def picture(self, index: int) -> Picture:
+        return self._pixels[index]
+
+
+class Folders(Images):
+    def __init__(self, root: Path, key: str) -> None:
+        with needing_extra("Reading image files", "pillow"):
+            import PIL  # noqa: F401
+        folders = sorted(p for p in root.iterdir() if p.is_dir() and not is_hidden(p.name))
+        found = [(file, each.name) for each in folders for file in files_under(each, ENDINGS)]
+        if not found:
+            raise UserError(
+                f"{key}: {root} has no CIFAR files, and no folders with images. Put each class's "
+                f"images in a folder of its own, such as {root / 'cats' / '1.jpg'}."
+            )
+        self._files = [file for file, _ in found]
+        self.name_classes([name for _, name in found])
+
+    def picture(self, index: int) -> Picture:
+        return decode(self._files[index], self._files[index])
+
+
+def open_images(path: Path, split: str, labels: str = "fine") -> Images:
+    """`split` is `train` or `validation`: it picks from a folder that holds both."""
+    key = f"data.{split}"
+    if not path.exists():
+        raise UserError(f"{key}: {path} does not exist. Check the path.")
+    if not path.is_dir():
+        return Cifar([path], key, labels)
+    for pattern in _CIFAR_FILES[split]:
+        if files := sorted(path.glob(pattern)):
+            return Cifar(files, key, labels)
+    if (path / "train").is_dir() and any(each.is_dir() for each in (path / "train").iterdir()):
+        for name in _SPLIT_FOLDERS[split]:
+            if (path / name).is_dir():
+                return Folders(path / name, key)
+        raise UserError(f"{key}: {path} has a folder train, but none called val. Name the folder.")
+    return Folders(path, key)

@@ -1,0 +1,15 @@
+"""What the planner needs to know of a workload's model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Outline:
+    """`blocks` names its lists of blocks, and `plan` is its tensor-parallel plan."""
+
+    build: Callable[[], nn.Module]
+    blocks: str | Sequence[str]
+    plan: Mapping[str, str]
