@@ -15,6 +15,8 @@ import megatrain as mt
 from megatrain import schedule
 from megatrain.kernels import TunedPath
 from megatrain.topology import default_device
+from tests.data_parallel import test_compression as compressing
+from tests.data_parallel import test_norm_group as norms
 from tests.engine import test_resume_anywhere as resuming
 from tests.oracle import (
     PLAN,
@@ -93,6 +95,24 @@ def test_each_zero_stage_matches_plain_pytorch(gpu_pool, layout, zero):
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_tensor_splits_match_plain_pytorch(gpu_pool, layout, sequence_parallel):
     check(gpu_pool, SPLIT, config(**layout, sequence_parallel=sequence_parallel))
+
+
+@pytest.mark.parametrize("settings", [compressing.ONEBIT, {"method": "topk", "k": 0.1}], ids=str)
+@pytest.mark.parametrize("data", [1, 2])
+def test_compression_matches_its_simulation(gpu_pool, settings, data):
+    run = on_layout(gpu_pool, compressing.CASE, compressing.config(settings, data=data))
+    assert_same(
+        run, compressing.Simulation(**settings).run(compressing.CASE, data, compressing.RATES)
+    )
+
+
+@pytest.mark.parametrize("method", ["randomk", "dithering"])
+def test_compression_with_random_draws_loses_nothing(gpu_pool, method):
+    compressing.check_what_is_owed(gpu_pool, {"method": method, "k": 2}, replicas=2)
+
+
+def test_batch_norm_spans_replicas(gpu_pool):
+    norms.check(gpu_pool, 4, 4, {"data": 2})
 
 
 def change_of_weights(run):

@@ -105,8 +105,12 @@ def test_the_error_is_scaled_by_the_change_of_the_rate(rates, error):
     ids=str,
 )
 def test_with_random_draws_what_is_not_applied_is_still_owed(pool, compression):
-    steps = torch.randn(6, 3, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    results = pool.run(3, changes, compression, steps.tolist(), [1] * 6, 3)
+    check_what_is_owed(pool, compression, replicas=3)
+
+
+def check_what_is_owed(pool, compression, replicas):
+    steps = torch.randn(6, replicas, 8, generator=torch.Generator().manual_seed(0)).double()
+    results = pool.run(replicas, changes, compression, steps.tolist(), [1] * 6, replicas)
     pulled = torch.tensor(results[0][0], dtype=torch.float64)
     assert all(found == results[0][0] for found, _ in results)
     owed = [state[kind] for _, state in results for kind in state if "error" in kind]

@@ -45,6 +45,10 @@ CASE = Case(network, loss, [batch(24), batch(15), batch(10)], None, None)
     ids=str,
 )
 def test_replicas_normalise_as_one_process_does_with_the_whole_group(pool, group, samples, layout):
+    check(pool, group, samples, layout)
+
+
+def check(pool, group, samples, layout):
     grouped = [list(zip(x.split(samples), y.split(samples), strict=True)) for x, y in CASE.batches]
     chosen = [f"training.batch_norm_group={group}"]
     run = oracle.on_layout(pool, CASE, oracle.config(**layout, overrides=chosen))
