@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from megatrain.averaging import averaged
     from megatrain.config import Config, Section
     from megatrain.engine import Engine, log
     from megatrain.errors import UserError
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from megatrain.verification import verify
 
 __version__ = "0.1.0"
-__all__ = ["Config", "Engine", "Section", "Trainer", "UserError", "log", "verify"]
+__all__ = ["Config", "Engine", "Section", "Trainer", "UserError", "averaged", "log", "verify"]
 
 # Names load on first use, so that the command line and the launcher never wait for torch.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "Section": "config",
     "Trainer": "trainer",
     "UserError": "errors",
+    "averaged": "averaging",
     "log": "engine",
     "verify": "verification",
 }

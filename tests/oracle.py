@@ -106,7 +106,7 @@ class Run:
     metrics: list = field(default_factory=list)
 
 
-def plain(case, clip=CLIP):
+def plain(case, clip=CLIP, after_step=lambda: None):
     model = case.build()
     named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     decayed = [p for name, p in named if p.dim() > 1 and not name.endswith("bias")]
@@ -126,6 +126,7 @@ def plain(case, clip=CLIP):
         for gradient in gradients if clip else ():
             gradient.mul_(clip / norm)
         optimizer.step()
+        after_step()
         run.losses.append(loss.item() / sum(counts))
         run.norms.append(norm)
     run.weights = model.state_dict()

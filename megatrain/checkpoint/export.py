@@ -26,10 +26,19 @@ WEIGHTS_NAME_FILE = "export_file.txt"
 _WEIGHT_FILES = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.safetensors(\.index\.json)?")
 
 
-def export_checkpoint(path: str | os.PathLike[str], out: str | os.PathLike[str]) -> Checkpoint:
+def export_checkpoint(
+    path: str | os.PathLike[str], out: str | os.PathLike[str], averaged: bool = False
+) -> Checkpoint:
     """Write the weights of the checkpoint that `path` means, in this process alone."""
     checkpoint = find_checkpoint(Path(path).expanduser())
     source = checkpoint.source("model")
+    if averaged:
+        if not checkpoint.source("ema").types:
+            raise CheckpointError(
+                f"{checkpoint.path} has no moving average: its run did not set training.ema. "
+                "Leave --averaged out."
+            )
+        source = source.under(checkpoint.source("ema"))
     Export(source.types, lambda piece: source.fill([piece]), checkpoint.files()).write(out)
     return checkpoint
 

@@ -12,6 +12,8 @@ from megatrain.checkpoint.manifest import Manifest, read_manifest
 from megatrain.checkpoint.source import Source, StoredBox
 from megatrain.checkpoint.tensorfile import DTYPES, TensorType
 
+_TIED_AS = {"ema": "model"}
+
 
 class Checkpoint:
     """Opening checks the manifest; the boxes are checked as they are read."""
@@ -54,7 +56,7 @@ class Checkpoint:
 
     def aliases(self, part: str) -> dict[str, str]:
         """The further names of tied tensors, each with the name under which it is stored."""
-        return dict(self.manifest.state.get("aliases", {}).get(part, {}))
+        return dict(self.manifest.state.get("aliases", {}).get(_TIED_AS.get(part, part), {}))
 
     def value(self, *keys: str) -> Any:
         """The entry of the manifest's `state` at this path, with its tensors; None if absent."""

@@ -38,6 +38,10 @@ class Source:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: kind.shape for name, kind in self.types.items()}
 
+    def under(self, other: "Source") -> "Source":
+        """These tensors, with those that `other` has too taken from there."""
+        return Source(self.path, {**self.types, **other.types}, {**self._boxes, **other._boxes})
+
     def fill(self, pieces: Iterable[Piece]) -> None:
         """Overwrite each piece in place, casting to its dtype. Neighbours share their reads."""
         for name, run in groupby(pieces, lambda piece: piece.name):

@@ -9,7 +9,8 @@ import click
 @click.command()
 @click.argument("checkpoint", type=click.Path(path_type=Path))
 @click.argument("out", type=click.Path(path_type=Path))
-def export(checkpoint: Path, out: Path) -> None:
+@click.option("--averaged", is_flag=True, help="Take the moving average of training.ema.")
+def export(checkpoint: Path, out: Path, averaged: bool) -> None:
     """Write the whole weights of CHECKPOINT to OUT as safetensors.
 
     CHECKPOINT is a save_dir, or one of the global_step folders in it. OUT is a file if it ends in
@@ -18,5 +19,5 @@ def export(checkpoint: Path, out: Path) -> None:
     from megatrain.checkpoint import export_checkpoint
 
     logging.basicConfig(format="megatrain: %(message)s")
-    exported = export_checkpoint(checkpoint, out)
+    exported = export_checkpoint(checkpoint, out, averaged)
     click.echo(f"Exported the weights of {exported.path} to {out}")

@@ -27,7 +27,9 @@ _READ_BY = {
     "bias_correction": {"adamw", "lamb", "muon"},
     "decoupled_weight_decay": {"adamw", "sgd", "lars", "muon"},
     "half_first_moment": {"adamw", "lamb", "muon"},
+    "eps_before_correction": {"adamw", "muon"},
     "trust_coefficient": {"lars"},
+    "lars_form": {"lars"},
     "trust_ratio_min": {"lamb"},
     "trust_ratio_max": {"lamb"},
 }
@@ -144,6 +146,9 @@ class OptimizerConfig(Section):
     bias_correction: bool = True
     """Correct Adam's moments for having started at 0."""
 
+    eps_before_correction: bool = False
+    """Add `eps` to Adam's denominator before the bias correction, as fairseq and TensorFlow do."""
+
     half_first_moment: bool = False
     """Keep Adam's first moment in bfloat16. This saves 2 bytes a parameter, and changes the run."""
 
@@ -161,6 +166,9 @@ class OptimizerConfig(Section):
 
     trust_coefficient: PositiveFloat = 0.001
     """What LARS multiplies its trust ratio by."""
+
+    lars_form: Literal["original", "byol"] = "original"
+    """`byol` takes the norm of gradient and decay together, and applies the rate after momentum."""
 
     trust_ratio_min: NonNegativeFloat = 0.0
     """The lower limit of LAMB's trust ratio."""

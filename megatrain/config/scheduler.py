@@ -20,6 +20,12 @@ class SchedulerConfig(Section):
     learning_rate: NonNegativeFloat
     """The peak rate."""
 
+    learning_rate_base_batch_size: PositiveInt | None = None
+    """Multiply every rate by the global batch size over this."""
+
+    learning_rate_first_point: Literal[0, 1] = 1
+    """Where on the curve the first update is. With 0, it has the warm-up's starting rate."""
+
     learning_rate_minimum: NonNegativeFloat = 0.0
     """The rate at the end of the decay, and after it."""
 

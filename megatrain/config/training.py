@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
 
+from megatrain.config.ema import EmaConfig
 from megatrain.config.section import Section
 
 
@@ -22,3 +23,5 @@ class TrainingConfig(Section):
     batch_norm_group: PositiveInt | Literal["all_replicas"] | None = None
     """The samples that batch norm normalises together: the micro-batch size times a divisor of the
     number of replicas, or one micro-batch of every replica. Default: one micro-batch."""
+
+    ema: EmaConfig = EmaConfig()

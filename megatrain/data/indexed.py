@@ -32,6 +32,8 @@ class _Reader(Dataset[list[Any]]):
         epoch, micro_batches = request
         try:
             with kept_generators():
+                if hasattr(self.dataset, "set_epoch"):
+                    self.dataset.set_epoch(epoch)
                 return [self._micro_batch(epoch, numbers) for numbers in micro_batches]
         except UserError as error:
             return error  # If raised in a worker, torch would put a traceback into its message.

@@ -21,12 +21,18 @@ ALIGNMENT = 16
 
 @dataclass(eq=False)
 class Slot:
-    """A parameter, and the places in the model that hold it."""
+    """A parameter, and the places in the model that hold it.
+
+    Its moving `average` has the same places, and only the one that is `in_front` is seen there.
+    """
 
     record: ParameterRecord
     places: list[tuple[nn.Module, str]]
     parameter: nn.Parameter
     stand_in: Any
+    average: "Slot | None" = None
+    in_front: bool = True
+    _present: bool = True
 
     @classmethod
     def of(
@@ -51,18 +57,34 @@ class Slot:
     def size(self) -> int:
         return self.stand_in.numel()
 
+    def add_average(self) -> None:
+        empty = nn.Parameter(torch.empty(0, dtype=self.stand_in.dtype), requires_grad=False)
+        self.average = Slot(self.record, self.places, empty, self.stand_in, in_front=False)
+
+    def show_average(self, shown: bool) -> None:
+        assert self.average is not None
+        for slot, in_front in (self, not shown), (self.average, shown):
+            slot.in_front = in_front
+            slot.show(slot._present)
+
     def show(self, present: bool) -> None:
-        for module, name in self.places:
+        self._present = present
+        for module, name in self.places if self.in_front else ():
             module._parameters[name] = self.parameter if present else self.stand_in
 
     def drop(self) -> None:
         self.parameter.data = torch.empty(0, dtype=self.parameter.dtype)
         self.parameter.grad = None
         self.show(False)
+        if self.average:
+            self.average.drop()
 
 
 class Bucket:
-    """`block` is the one block that uses these weights, if there is one."""
+    """`block` is the one block that uses these weights, if there is one.
+
+    `average` holds their moving averages, and is gathered and released with them.
+    """
 
     def __init__(self, slots: Sequence[Slot], block: int | None, group: Group, stage: int) -> None:
         self.slots, self.block, self.trainable = slots, block, slots[0].record.trainable
@@ -88,6 +110,8 @@ class Bucket:
         self._sums: Tensor | None = None
         self._written: dict[Slot, Tensor] = {}
         self._shard_is_set = False
+        averages = [slot.average for slot in slots if slot.average]
+        self.average: Bucket | None = Bucket(averages, block, group, stage) if averages else None
 
     def attach(self) -> None:
         """Point the parameters at the buffer. Their old values are let go."""
@@ -97,6 +121,8 @@ class Bucket:
             slot.parameter.grad = None
             slot.show(True)
         self._gathering = Pending()
+        if self.average:
+            self.average.attach()
         self.release()
 
     # Weights
@@ -113,9 +139,12 @@ class Bucket:
             self._gathering = self._group.start_all_gather(self._weights)
             for slot in self.slots:
                 slot.show(True)
-        return self._gathering
+        both = self.average and Pending([self._gathering, self.average.gather()])
+        return both or self._gathering
 
     def release(self) -> None:
+        if self.average:
+            self.average.release()
         if self._stage == 3 and self._gathering is not None:
             self._gathering.wait()
             self._gathering = None

@@ -19,7 +19,8 @@ def pack_buckets(
     runs: dict[Any, list[Slot]] = {}
     for slot, block in blocks.items():
         home = block if block is not None else tuple(module for module, _ in slot.places)
-        runs.setdefault((home, slot.record.trainable, slot.stand_in.dtype), []).append(slot)
+        kind = slot.record.trainable, slot.stand_in.dtype, slot.average is None
+        runs.setdefault((home, kind), []).append(slot)
     for slots in runs.values():
         bucket: list[Slot] = []
         for slot in slots:

@@ -1,9 +1,12 @@
 """Batch norm's running statistics, as if one process had seen every micro-batch in order."""
 
+import itertools
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from megatrain.averaging import TWIN
 from megatrain.topology import Group
 
 
@@ -20,12 +23,10 @@ class RunningStatistics:
         self._buffers: list[Tensor] = []
         self._counters: list[Tensor] = []
         keep, averages = [], []
-        for layer in layers:
-            buffers = layer._buffers
-            for buffer in (buffers["running_mean"], buffers["running_var"]):
-                assert buffer is not None and layer.num_batches_tracked is not None
+        for layer, whose, name in itertools.product(layers, ("", TWIN), ("mean", "var")):
+            if (buffer := layer._buffers.get(f"{whose}running_{name}")) is not None:
                 self._buffers.append(buffer)
-                self._counters.append(layer.num_batches_tracked)
+                self._counters.append(layer.get_buffer(f"{whose}num_batches_tracked"))
                 keep.append(torch.full_like(buffer, 1 - (layer.momentum or 0), dtype=torch.float64))
                 averages.append(torch.full_like(buffer, layer.momentum is None, dtype=torch.bool))
         self._keep, self._averages = torch.cat(keep), torch.cat(averages)

@@ -4,6 +4,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from megatrain.engine.results import StepResult, summary
 from megatrain.engine.starting import StartingValues, WeightSource
 from megatrain.engine.state import Checkpoints
 from megatrain.engine.stepper import Stepper
+from megatrain.engine.teacher import Teacher
 from megatrain.engine.weights import Weights, make_slots
 from megatrain.errors import UserError
 from megatrain.optim import Optimizer
@@ -103,10 +105,12 @@ class Engine:
             tensor_parallel.local,
             _compiler(tuned) if config.training.compile else None,
         )
-        records = {id(p): s.record for s in slots for p in (s.parameter, s.stand_in)}
+        teacher = Teacher(config.training.ema, self.model, slots, self.optimizer)
+        every = [*slots, *(slot.average for slot in slots if slot.average)]
+        records = {id(p): s.record for s in every for p in (s.parameter, s.stand_in)}
         pipeline = Pipeline(stage, topology, records)
         bucket_size = config.optimizer.allreduce_bucket_size
-        self.weights = Weights(slots, pipeline, replica, self.optimizer, bucket_size)
+        self.weights = Weights(slots, pipeline, replica, self.optimizer, teacher, bucket_size)
         self.weights.hold(values, dtype)
         if self.device.type == "cpu":
             kernels.keep_freed_memory()
@@ -148,6 +152,10 @@ class Engine:
     def loader(self, dataset: Any, **options: Any) -> Loader:
         """Steps from the current one to the end of the run. `options` are `DataLoader`'s."""
         return Loader(self, dataset, options)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Within this block, evaluation, `full_state_dict` and `export` use the moving average."""
+        return self.weights.teacher.shown()
 
     def place(self, batch: Any) -> None:
         """Learn from a training batch which stages use the weights outside the blocks.

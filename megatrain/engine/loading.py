@@ -108,6 +108,7 @@ class Loading:
             for piece in self._engine.weights.pieces(unique=False)
             if piece.name in self._stored_as
         )
+        self._read_averages()
         if not self._rules.optimizer:
             return []
         self._engine.feedback.load(self._checkpoint.source("compression"), self._stored_as)
@@ -120,6 +121,14 @@ class Loading:
         }
         source.fill(self._kept_optimizer_pieces(restarted))
         return sorted(restarted)
+
+    def _read_averages(self) -> None:
+        """One that was not saved starts as a copy of its weight."""
+        self._weights.under(self._checkpoint.source("ema")).fill(
+            replace(piece, name=self._stored_as[piece.name])
+            for piece in self._engine.weights.averaged_pieces(unique=False)
+            if piece.name in self._stored_as
+        )
 
     def _kept_optimizer_pieces(self, restarted: set[str]) -> Iterator[Piece]:
         for piece in self._engine.optimizer.pieces(unique=False):
@@ -160,6 +169,9 @@ class Loading:
         engine.global_step = manifest.step
         engine.data_position = Position.from_dict(manifest.state["data_position"])
         engine.config = continued_config(engine.config, manifest.state["config"])
+        engine.optimizer.global_batch_size = engine.config.topology.global_batch_size
+        if self._checkpoint.source("ema").types and not engine.weights.teacher.exists:
+            log.warning("The checkpoint's moving average is dropped: set training.ema to keep it.")
         for name, holder in registered.items():
             if name in saved:
                 holder.load_state_dict(saved[name])

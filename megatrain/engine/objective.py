@@ -1,7 +1,7 @@
 """The user's loss and count, weighted so that each item counts the same however a batch is cut."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -68,12 +68,12 @@ def weight_entries(names: Mapping[str, Any], totals: Counts) -> dict[str, float]
 
 
 def log_entries(
-    logged: list[tuple[str, Any]], counts: Counts, samples: int
+    logged: Iterable[tuple[str, Any, str]], counts: Counts, samples: int
 ) -> Iterator[tuple[str, Any, float]]:
     weight = counts.get("", samples)
-    for name, value in logged:
-        yield f"log/{name}", value, weight
-        yield f"log weight/{name}", 1.0, weight
+    for name, value, reduce in logged:
+        yield f"{reduce}/{name}", value, weight if reduce == "mean" else 1.0
+        yield f"{reduce} weight/{name}", 1.0, weight
 
 
 def _share(counts: Counts, name: str) -> float:

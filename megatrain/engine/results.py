@@ -5,10 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from megatrain import heartbeat
+
+_SPREAD_EPS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -30,18 +33,24 @@ class StepResult:
 
 
 def add_up(entries: Iterable[tuple[str, Any, float]]) -> dict[str, float]:
-    """Sum `value * weight` by name, with one trip to the device for all values."""
+    """Sum `value * weight` by name, with one trip to the device for all values.
+
+    A tensor of several elements adds to `name/0`, `name/1` and so on.
+    """
     entries = list(entries)
     on_device = [value for _, value, _ in entries if isinstance(value, Tensor) and not value.is_cpu]
     with heartbeat.waiting:  # NCCL calls return at once: here a GPU waits for the other ranks.
-        fetched = iter(
-            torch.stack([v.double().mean() for v in on_device]).tolist() if on_device else ()
-        )
+        flat = [value.double().flatten() for value in on_device]
+        fetched = iter(torch.cat(flat).cpu().split(list(map(len, flat))) if flat else ())
     sums: dict[str, float] = defaultdict(float)
     for name, value, weight in entries:
-        if isinstance(value, Tensor):
-            value = value.double().mean().item() if value.is_cpu else next(fetched)
-        sums[name] += float(value) * weight
+        if isinstance(value, Tensor) and not value.is_cpu:
+            value = next(fetched)
+        if isinstance(value, Tensor) and value.numel() > 1:
+            for index, each in enumerate(value.tolist()):
+                sums[f"{name}/{index}"] += each * weight
+        else:
+            sums[name] += float(value) * weight
     return sums
 
 
@@ -59,4 +68,15 @@ def summary(sums: Mapping[str, float]) -> tuple[float, dict[str, float]]:
 
     terms = means("term")
     named = {name: value for name, value in terms.items() if name}
-    return sum(terms.values(), 0.0), means("log") | named
+    totals = {name: sums.get(f"sum/{name}", 0.0) for name in under("sum weight", sums)}
+    spreads = {name: _spread(sums, f"spread/{name}") for name in under("spread weight", sums)}
+    return sum(terms.values(), 0.0), means("mean") | totals | spreads | named
+
+
+def _spread(sums: Mapping[str, float], name: str) -> float:
+    if (rows := sums.get(f"{name}/0", 0)) < 2:
+        return 0.0
+    width = round(sums[f"{name}/1"] / rows)
+    found = np.array([sums.get(f"{name}/{2 + index}", 0.0) for index in range(2 * width)])
+    variances = (found[width:] - found[:width] ** 2 / rows) / (rows - 1)
+    return float(np.sqrt(variances.clip(0) + _SPREAD_EPS).mean())

@@ -115,6 +115,7 @@ class Checkpoints:
         engine = self._engine
         pieces = [
             *_prefixed("model", self._own_weights()),
+            *_prefixed("ema", engine.weights.averaged_pieces(unique=True)),
             *_prefixed("optimizer", engine.optimizer.pieces(unique=True)),
             *_prefixed("compression", engine.feedback.pieces()),
         ]

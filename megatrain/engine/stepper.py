@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatrain import rng, tensor_parallel, timeline, trees
+from megatrain import averaging, rng, tensor_parallel, timeline, trees
 from megatrain.data import MicroBatches
 from megatrain.data_parallel import Replica, StepFacts
 from megatrain.engine import objective
@@ -45,6 +45,7 @@ class Stepper:
         self._loss, self._count, self._dtype = loss, count, dtype
         self._pipeline, self._replica = pipeline, replica
         self._optimizer, self._weights = optimizer, weights
+        self._teacher = weights.teacher
         self._topology, self._model = pipeline.topology, pipeline.stage.anatomy.model
         self._ledger = Ledger(self._topology.world)
         self._placed = self._topology.pipe.size == 1
@@ -57,6 +58,8 @@ class Stepper:
                 f"An earlier step failed on this rank ({self._failure}), so the ranks no longer "
                 "agree. Let the job end, and resume it from its last checkpoint."
             )
+        if self._teacher.is_shown and method in ("train_step", "save", "load"):
+            raise UserError(f"{method} needs the model's own weights. Call it outside `averaged`.")
         return self._ledger.meet(method, entries or {})
 
     def train(self, step: MicroBatches, address: tuple[object, ...], number: int) -> StepResult:
@@ -186,6 +189,7 @@ class Stepper:
             torch.set_grad_enabled(training),
             rng.preserved(stage.device),
             stage.anatomy.diverted(),
+            averaging.offered(self._teacher.shown if self._teacher.exists else None),
             stage.tuned,
         ):
             yield
@@ -243,13 +247,16 @@ class Stepper:
                 "The loss has no gradient for any parameter. Look for a detach(), an item() or a "
                 "no_grad() on its way, and check that some parameters have requires_grad."
             )
-        buckets, sharing = {bucket.shard: bucket for bucket in self._replica.buckets}, []
+        buckets, teacher = {bucket.shard: bucket for bucket in self._replica.buckets}, self._teacher
+        metrics |= {"ema_decay": teacher.decay} if teacher.exists else {}
+        sharing: list[Pending] = []
         update = self._optimizer.step(
             norm if math.isfinite(loss) else math.nan,
             used,
-            lambda shard: sharing.append(buckets[shard].share()),
+            lambda shard: sharing.extend((buckets[shard].share(), teacher.follow(buckets[shard]))),
         )
         Pending(sharing).wait()
+        metrics |= teacher.end_step(not update.skipped, topology, self._replica.stage > 0)
         self._replica.reducer.feedback.settle(() if update.skipped else used)
         sent = round(sums.get("sent", 0) / topology.world_size)
         outcome = update.grad_norm, update.skipped, metrics, update.learning_rate

@@ -7,8 +7,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatrain import heartbeat, kernels, optim, trees
+from megatrain.averaging import TWIN
 from megatrain.data_parallel import Bucket, Replica, Slot, pack_buckets
 from megatrain.engine.starting import StartingValues
+from megatrain.engine.teacher import Teacher
 from megatrain.errors import UserError
 from megatrain.pipeline import Anatomy, Pipeline
 from megatrain.topology import ParameterRecord, Piece, Split, Topology
@@ -42,8 +44,10 @@ class Weights:
         pipeline: Pipeline,
         replica: Replica,
         optimizer: optim.Optimizer,
+        teacher: Teacher,
         bucket_size: int | None,
     ) -> None:
+        self.teacher = teacher
         self._pipeline, self._replica, self._optimizer = pipeline, replica, optimizer
         self._topology: Topology = pipeline.topology
         self._anatomy, self._layout = pipeline.stage.anatomy, pipeline.stage.layout
@@ -72,6 +76,7 @@ class Weights:
                 values.fill(part.record, list(part.record.pieces(part.of(first), part.start)))
             shard.weights.copy_(first)
             bucket.share().wait()
+            self.teacher.hold(bucket, first)
             replica.add(bucket)
             self._storages |= {slot: slot.parameter.untyped_storage()._cdata for slot in slots}
             if bucket.trainable:
@@ -81,6 +86,7 @@ class Weights:
         for buffer in self._anatomy.model.buffers():
             buffer.data = buffer.to(topology.device, wide if buffer.is_floating_point() else None)
         values.fill_buffers(list(self._buffer_pieces(unique=False)))
+        self.teacher.buffers.take_the_students()
         self._connect_copies()
         kernels.return_freed_memory()
 
@@ -101,6 +107,7 @@ class Weights:
         for bucket in list(self._replica.buckets):
             if topology.pipe.rank not in bucket.slots[0].record.stages:
                 self._replica.remove(bucket)
+                self.teacher.masters.pop(bucket, None)
                 if bucket.trainable:
                     self._optimizer.remove(bucket.shard)
         self._connect_copies()
@@ -133,8 +140,16 @@ class Weights:
         for bucket in self._replica.buckets:
             shard = bucket.shard
             master = self._optimizer.master(shard) if bucket.trainable else shard.weights
+            if self.teacher.is_shown:
+                master = self.teacher.masters.get(bucket, master)
             yield from self._pieces_of(bucket, master, unique)
         yield from self._buffer_pieces(unique)
+
+    def averaged_pieces(self, unique: bool) -> Iterator[Piece]:
+        """What the teacher has of its own, under the student's names."""
+        for bucket, master in self.teacher.masters.items():
+            yield from self._pieces_of(bucket, master, unique)
+        yield from self._buffer_pieces(unique, TWIN)
 
     def gradient_pieces(self) -> Iterator[Piece]:
         """Between backward and the update: the step's gradients, each piece on just one rank."""
@@ -148,6 +163,7 @@ class Weights:
             if bucket.trainable:
                 self._optimizer.refresh(bucket.shard)
             bucket.share().wait()
+            self.teacher.refresh(bucket).wait()
 
     def whole(self) -> dict[str, Tensor]:
         """Collective. The model's state on rank 0's CPU, and nothing on other ranks."""
@@ -187,12 +203,13 @@ class Weights:
         (name, shape, offset), (tensor,) = trees.unpack(world.receive_bytes(sender))
         return Piece(name, tuple(shape), tuple(offset), tensor)
 
-    def _buffer_pieces(self, unique: bool) -> Iterator[Piece]:
+    def _buffer_pieces(self, unique: bool, whose: str = "") -> Iterator[Piece]:
         topology = self._topology
         if unique and (topology.data.rank or topology.tensor.rank):
             return
         for path, module in self._anatomy.model.named_modules(remove_duplicate=False):
-            for key, buffer in module._buffers.items():
+            for key in module._buffers:
+                buffer = module._buffers.get(whose + key)
                 if buffer is None or key in module._non_persistent_buffers_set:
                     continue
                 name = f"{path}.{key}" if path else key

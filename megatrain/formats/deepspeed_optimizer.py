@@ -16,7 +16,9 @@ _NEUTRAL = {
     "bias_correction": True,
     "decoupled_weight_decay": True,
     "half_first_moment": False,
+    "eps_before_correction": False,
     "trust_coefficient": 0.001,
+    "lars_form": "original",
     "trust_ratio_min": 0.0,
     "trust_ratio_max": None,
 }

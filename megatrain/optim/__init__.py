@@ -1,5 +1,7 @@
 """Updating the weights: rules, rates, loss scaling, and where the optimizer's state lives."""
 
+from megatrain.optim.groups import check_patterns
 from megatrain.optim.optimizer import Optimizer, Update
+from megatrain.optim.wholes import squared_norms
 
-__all__ = ["Optimizer", "Update"]
+__all__ = ["Optimizer", "Update", "check_patterns", "squared_norms"]

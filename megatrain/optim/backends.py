@@ -62,11 +62,17 @@ class Backend:
             beta1=config.beta1,
             beta2=config.beta2,
             weight_decay=decay,
-            eps=config.eps,
+            eps=self._eps(step),
             amsgrad=False,
             maximize=False,
             grad_scale=fused_divisor(parts, factor),
         )
+
+    def _eps(self, step: int) -> float:
+        """For a kernel that adds it after the bias correction."""
+        config = self.config
+        early = config.eps_before_correction and config.bias_correction
+        return config.eps / math.sqrt(1 - config.beta2**step) if early else config.eps
 
 
 class DeepSpeed(Backend):
@@ -100,7 +106,8 @@ class DeepSpeed(Backend):
         gain = root / (1 - config.beta1**age)
         if config.decoupled_weight_decay:
             decay /= gain
-        constants = step, rate * gain, config.beta1, config.beta2, config.eps * root, decay, False
+        eps = self._eps(step) * root
+        constants = step, rate * gain, config.beta1, config.beta2, eps, decay, False
         for tensors in zip(*columns(parts, *_MOMENTS), strict=True):
             owner.ds_opt_adam.adam_update(owner.opt_id, *constants, *tensors)
 
@@ -127,7 +134,8 @@ class Apex(Backend):
     ) -> None:
         scale_gradients(parts, factor)
         mode, corrected = int(self.config.decoupled_weight_decay), int(self.config.bias_correction)
-        self._launch(self._kernels.multi_tensor_adam, parts, rate, step, mode, corrected, decay)
+        options = self._eps(step), step, mode, corrected, decay
+        self._launch(self._kernels.multi_tensor_adam, parts, rate, *options)
 
     def lamb(self, parts: Sequence[Part], rate: float, decay: float, step: int) -> None:
         averaged = decoupled = 1
@@ -135,12 +143,13 @@ class Apex(Backend):
         ratio_without_decay = True
         options = decay, averaged, decoupled, *no_clipping, ratio_without_decay
         corrected = int(self.config.bias_correction)
-        self._launch(self._kernels.multi_tensor_lamb, parts, rate, step, corrected, *options)
+        first = self.config.eps, step, corrected
+        self._launch(self._kernels.multi_tensor_lamb, parts, rate, *first, *options)
 
     def _launch(self, kernel: object, parts: Sequence[Part], rate: float, *rest: object) -> None:
         weights, gradients, *moments = columns(parts, *_MOMENTS)
         skip = weights[0].new_zeros(1, dtype=torch.int32)
-        constants = self.config.beta1, self.config.beta2, self.config.eps
+        constants = self.config.beta1, self.config.beta2
         self._apply(kernel, skip, [gradients, weights, *moments], rate, *constants, *rest)
 
 

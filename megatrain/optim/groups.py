@@ -40,17 +40,21 @@ def settings_for(record: ParameterRecord, config: Config) -> Settings:
 
 
 def check_groups(groups: Sequence[GroupConfig], records: Sequence[ParameterRecord]) -> None:
-    """Refuse a pattern that names no parameter: a typo would silently train with other settings."""
     for index, group in enumerate(groups):
-        for pattern in group.params:
-            if not any(_matches(record, pattern) for record in records):
-                names = [name for record in records for name in record.names]
-                nearest = difflib.get_close_matches(pattern, names, n=3, cutoff=0)
-                raise UserError(
-                    f"optimizer.groups[{index}].params: {pattern!r} matches no parameter. "
-                    "A pattern must cover a whole name, with * for any text. "
-                    f"The nearest names are: {', '.join(nearest)}."
-                )
+        check_patterns(f"optimizer.groups[{index}].params", group.params, records)
+
+
+def check_patterns(key: str, patterns: Sequence[str], records: Sequence[ParameterRecord]) -> None:
+    """Refuse a pattern that names no parameter: a typo would silently train with other settings."""
+    for pattern in patterns:
+        if not any(_matches(record, pattern) for record in records):
+            names = [name for record in records for name in record.names]
+            nearest = difflib.get_close_matches(pattern, names, n=3, cutoff=0)
+            raise UserError(
+                f"{key}: {pattern!r} matches no parameter. "
+                "A pattern must cover a whole name, with * for any text. "
+                f"The nearest names are: {', '.join(nearest)}."
+            )
 
 
 def _matches(record: ParameterRecord, pattern: str) -> bool:

@@ -57,6 +57,7 @@ class Optimizer:
     ) -> None:
         self.total_steps: int | None = config.trainer.train_iterations
         self.epoch_steps: int | None = None
+        self.global_batch_size = config.topology.global_batch_size
         self._config, self._topology, self._schedule = config, topology, schedule
         self._sharded = config.optimizer.zero_stage > 0 and topology.data.size > 1
         self._scaler = LossScaler.for_run(config.optimizer.loss_scaler, config.training.precision)
@@ -73,7 +74,7 @@ class Optimizer:
         rules = rules_for(config.optimizer).items()
         self._rules = {name: rule(config.optimizer, wholes, backend) for name, rule in rules}
         self._slots: dict[BucketShard, _Slot] = {}
-        self._updates = 0
+        self.updates = 0
         self._steps: Counter[str] = Counter()
 
     def check(self, records: Iterable[ParameterRecord]) -> None:
@@ -117,7 +118,7 @@ class Optimizer:
         """The next update's rate, for parameters whose group has none of its own."""
         if self._schedule is None:
             return self._on_curve(self._config.learning_rate_scheduler)
-        t = self._updates + 1
+        t = self.updates + 1
         rate = self._schedule(t)
         if not isinstance(rate, Real | Tensor) or not 0 <= float(rate) < math.inf:
             raise UserError(
@@ -165,7 +166,7 @@ class Optimizer:
                 rule.update(parts, factor)
             self._storage.upload(weights, shard)
             updated(shard)
-        self._updates += 1
+        self.updates += 1
         if self._scaler:
             self._scaler.passed()
         return Update(False, norm, rate)
@@ -188,7 +189,7 @@ class Optimizer:
             for group in (topology.data, topology.tensor, topology.pipe):
                 scalars = _merged(group.all_gather_json(scalars))
         return {
-            "updates": self._updates,
+            "updates": self.updates,
             "loss_scaler": self._scaler.state_dict() if self._scaler else None,
             "steps": _merged(topology.pipe.all_gather_json(steps)),
             "scalars": scalars,
@@ -196,7 +197,7 @@ class Optimizer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         held = {segment.record.name for shard in self._slots for segment in shard.segments}
-        self._updates = state["updates"]
+        self.updates = state["updates"]
         self._steps = Counter({name: n for name, n in state["steps"].items() if name in held})
         if self._custom:
             self._custom.scalars = {k: v for k, v in state["scalars"].items() if k in held}
@@ -207,7 +208,12 @@ class Optimizer:
         return self._topology.owns(segment.record, self._sharded)
 
     def _on_curve(self, curve: SchedulerConfig) -> float:
-        return rate_at(curve, self._updates + 1, self.total_steps, self.epoch_steps)
+        t, base = (
+            self.updates + curve.learning_rate_first_point,
+            curve.learning_rate_base_batch_size,
+        )
+        rate = rate_at(curve, t, self.total_steps, self.epoch_steps)
+        return rate * (self.global_batch_size / base) if base else rate
 
     def _rates(self, rate: float) -> dict[GroupConfig | None, float]:
         return {group: self._rate(group, rate) for group in (None, *self._config.optimizer.groups)}

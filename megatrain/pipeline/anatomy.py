@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -55,7 +55,7 @@ class Run:
         """Give the result of calling a placed unit."""
         return unit.forward(*args, **kwargs)
 
-    def log(self, name: str, value: Any) -> None:
+    def log(self, name: str, value: Any, reduce: str) -> None:
         """Take a value that the loss reports."""
 
     @contextmanager
@@ -80,15 +80,17 @@ class Run:
         return result
 
 
-def log(name: str, value: Any) -> None:
+def log(name: str, value: Any, reduce: Literal["mean", "sum", "spread"] = "mean") -> None:
     """Report a metric from anywhere in a loss or a model. Outside the engine it does nothing.
 
-    A step's `metrics[name]` is the mean of the values, each weighted by its micro-batch's count.
+    A step's `metrics[name]` is the mean of the values, each weighted by its micro-batch's count;
+    or their `sum`; or their `spread`, the mean over the last dimension of the standard deviation
+    over all the step's rows.
     """
     if torch.compiler.is_compiling():
-        torch.compiler.disable(log)(name, value)
+        torch.compiler.disable(log)(name, value, reduce)
     elif Run.current is not None:
-        Run.current.log(name, value)
+        Run.current.log(name, value, reduce)
 
 
 class Anatomy:

@@ -19,6 +19,7 @@ from megatrain.pipeline.effects import (
     Switches,
     attributes_restored,
 )
+from megatrain.pipeline.logged import Logged
 from megatrain.pipeline.outlines import describe_result
 from megatrain.pipeline.route import Result, Route
 from megatrain.pipeline.stage import Stage
@@ -51,7 +52,7 @@ class ChunkRun(Run):
         self._cleanup = ExitStack()
         passing = {key: v for key, v in received.values.items() if route.leaves(key, chunk)}
         self.sent = Activations(dict(received.descriptions), passing)
-        self.logged: list[tuple[str, Any]] = []
+        self.logged: list[Logged] = []
 
     def run(self, function: Callable[[], Any]) -> Any:
         """The function's result on the last chunk, and None on the others."""
@@ -73,13 +74,11 @@ class ChunkRun(Run):
         self._require_values(result, "The loss")
         return result
 
-    def log(self, name: str, value: Any) -> None:
+    def log(self, name: str, value: Any, reduce: str) -> None:
         if self._is_last or (self.inside is not None and self.inside.placed):
             value = self._stage.whole(value)
             self._require_values(value, f"log({name!r})")
-            # Its mean is all that is kept, or activations would live to the end of the step.
-            kept = value.detach().double().mean() if isinstance(value, Tensor) else value
-            self.logged.append((name, kept))
+            self.logged.append(Logged.of(name, value, reduce))
 
     def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         index = next(self._calls)
@@ -93,7 +92,7 @@ class ChunkRun(Run):
         if call.chunk != self._chunk:
             result, left = self._stand_in(index, passed)
             if left:
-                self._cleanup.enter_context(attributes_restored(unit.module.modules()))
+                self._cleanup.enter_context(attributes_restored(unit.module.modules(), False))
                 Effects(unit.module, args, kwargs).write(left)
             return result
         self._require_values((args, kwargs), unit.name)

@@ -105,11 +105,11 @@ def _refill(container: Any, items: Any) -> None:
 
 
 @contextmanager
-def attributes_restored(modules: Iterable[nn.Module]) -> Iterator[None]:
+def attributes_restored(modules: Iterable[nn.Module], weights: bool = True) -> Iterator[None]:
     """Undo what is assigned to these modules, and what is put in their lists and dicts."""
     held: list[Any] = []
     for module in modules:
-        held += [vars(module), *(container for _, container in _notes(module))]
+        held += [vars(module), *(c for n, c in _notes(module) if weights or n not in _REGISTRIES)]
     saved = [container.copy() for container in held]
     try:
         yield

@@ -12,6 +12,7 @@ from megatrain import heartbeat, rng, schedule, timeline, trees
 from megatrain.pipeline.backward import BackwardRun
 from megatrain.pipeline.chunk import Activations, ChunkRun
 from megatrain.pipeline.effects import BufferCopies
+from megatrain.pipeline.logged import Logged
 from megatrain.pipeline.rehearsal import Rehearser
 from megatrain.pipeline.route import Result, Route
 from megatrain.pipeline.stage import Stage
@@ -30,7 +31,7 @@ class MicroBatch:
     function: Callable[[], Any]
     address: tuple[object, ...]
     result: Any = None
-    logged: list[tuple[str, Any]] = field(default_factory=list)
+    logged: list[Logged] = field(default_factory=list)
 
     def start(self, device: torch.device) -> Any:
         rng.seed(device, *self.address)

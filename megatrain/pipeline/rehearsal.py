@@ -131,7 +131,7 @@ class _Rehearsal(Run):
     def need(self, tree: Any) -> None:
         self.route.ending |= self._origins(tree)
 
-    def log(self, name: str, value: Any) -> None:
+    def log(self, name: str, value: Any, reduce: str) -> None:
         if self.inside is None or not self.inside.placed:
             self.need(value)
 
@@ -179,7 +179,7 @@ class _Rehearsal(Run):
 
         result, left = trees.rebuild(call.outline.description, value)
         if left:
-            self.cleanup.enter_context(attributes_restored(call.unit.module.modules()))
+            self.cleanup.enter_context(attributes_restored(call.unit.module.modules(), False))
             Effects(call.unit.module, args, kwargs).write(left)
         return result
 

@@ -186,7 +186,9 @@ def _held(config: Config, probe: Probe, machine: Machine, weights: set[Any]) -> 
     for record in (probe.records[each] for each in weights):
         state = wide.itemsize, rules.bytes_per_element(record, dtype)
         each = (dtype.itemsize, *(size * record.trainable for size in state))
-        sums += np.array(each) * math.prod(record.local_shape)
+        averaged = record.trainable and config.training.ema.chooses(record.name)
+        average = dtype.itemsize, 0, wide.itemsize * (wide != dtype)
+        sums += (np.array(each) + averaged * np.array(average)) * math.prod(record.local_shape)
     most = config.optimizer.allreduce_bucket_size or DEFAULT_SIZE
     buckets = sum(min(1, probe.records[each].numel / most) for each in weights)
     return [*sums.tolist(), math.ceil(buckets)]

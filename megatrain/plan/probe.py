@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain import tensor_parallel, trees
+from megatrain import averaging, tensor_parallel, trees
 from megatrain.engine import objective
 from megatrain.kernels import TunedPath
 from megatrain.pipeline.anatomy import Anatomy, Run, Unit
@@ -89,7 +89,10 @@ class Probe:
         run = _Sectioned(self, counting)
         with counting or nullcontext(), self.anatomy.diverted(), self.path, torch.enable_grad():
             with run.active(), self.path.recomputing_attention(recompute_attention):
-                terms = self._job.loss(self.model, trees.map_tensors(self._input, batch))
+                with averaging.offered(
+                    nullcontext
+                ):  # A teacher's pass costs what its student's does.
+                    terms = self._job.loss(self.model, trees.map_tensors(self._input, batch))
                 loss: Any = sum(objective.terms_of(terms, {"": 1}).values())
                 loss = tensor_parallel.whole(loss)
             run.enter(AFTER, BACKWARD)

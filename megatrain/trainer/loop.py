@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 from megatrain.checkpoint import Files, Progress
@@ -210,6 +210,13 @@ class Trainer:
         self._reports.write(self._state.record)
 
     def _evaluate(self) -> dict[str, float]:
+        with self.engine.averaged() if self.engine.config.training.ema.evaluate else nullcontext():
+            metrics = self._measure()
+        self._call("on_evaluate", metrics)
+        self._meet()
+        return {name: float(value) for name, value in metrics.items()}
+
+    def _measure(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
         if self._validation is not None:
             result = self.engine.evaluate(
@@ -221,9 +228,7 @@ class Trainer:
             metrics = {"loss": result.loss, **result.metrics}
         if self._metrics is not None:
             metrics |= self._metrics(self.engine)
-        self._call("on_evaluate", metrics)
-        self._meet()
-        return {name: float(value) for name, value in metrics.items()}
+        return metrics
 
     def _meet(self) -> None:
         """A hook that saves on one rank alone must end in a clear error, not in crossed wires."""

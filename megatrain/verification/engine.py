@@ -90,7 +90,8 @@ class VerifyingEngine(Engine):
             whole = deferred.build(model, config.trainer.seed)[0] if whole is None else whole
             dtype = torch.promote_types(getattr(torch, precision), torch.float32)
             rules = self._plain_optimizer(options)
-            plain = Plain(whole, loss, options.get("count"), blocks, rules, dtype, self.device)
+            place = dtype, self.device, self.config.training.ema
+            plain = Plain(whole, loss, options.get("count"), blocks, rules, *place)
             self._checks = Checks(plain, self.report)
 
     def loader(self, dataset: Any, **options: Any) -> Loader:
@@ -107,6 +108,10 @@ class VerifyingEngine(Engine):
             checks.plain.optimizer.total_steps = self.optimizer.total_steps
             checks.plain.optimizer.epoch_steps = self.optimizer.epoch_steps
         del state
+        if self.weights.teacher.exists:
+            averages = self.weights.gathered(self.weights.averaged_pieces(unique=True))
+            if checks:
+                checks.plain.adopt_averages(averages)
         if not self.steps_checked:
             with self._catching(update=False) as first, BufferCopies(self.model.modules()).in_use():
                 self._stepper.train(step, address, number)

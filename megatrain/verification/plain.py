@@ -6,13 +6,15 @@ Of the engine it uses the seeding of random draws, the weighting by count, and t
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.stateless import _reparametrize_module
 
-from megatrain import heartbeat, rng, trees
+from megatrain import averaging, heartbeat, rng, trees
+from megatrain.config.ema import EmaConfig
 from megatrain.engine import objective
 from megatrain.optim import Optimizer
 from megatrain.pipeline.anatomy import Anatomy, Run, Unit
@@ -59,6 +61,7 @@ class Plain:
         optimizer: Optimizer,
         dtype: torch.dtype,
         device: torch.device,
+        ema: EmaConfig,
     ) -> None:
         self.model, self._loss, self._count = model, loss, count
         self.optimizer, self._dtype, self.device = optimizer, dtype, device
@@ -74,6 +77,7 @@ class Plain:
         for buffer in model.buffers():
             buffer.data = self._empty(buffer)
         self._anatomy = Anatomy(model, blocks)
+        self._ema, self._averages = ema, dict[str, Tensor]()
         self._shards: dict[str, BucketShard] = {}
         for parameter in (each for each in names if each.requires_grad):
             record = ParameterRecord(tuple(names[parameter]), tuple(parameter.shape))
@@ -92,6 +96,10 @@ class Plain:
             self.model.get_parameter(name).requires_grad = theirs.requires_grad
         for ours, module in zip(self.model.modules(), twin.modules(), strict=False):
             vars(ours).update(settings(module))
+
+    def adopt_averages(self, state: Mapping[str, Tensor]) -> None:
+        own = self.model.state_dict()
+        self._averages = {n: t.to(own[n]) for n, t in state.items() if own.get(n) is not None}
 
     def loss(self, parts: Sequence[Part], run: Run | None = None) -> float:
         """The mean over all the parts' items. With gradients enabled, it leaves them too."""
@@ -130,7 +138,12 @@ class Plain:
     def _drawing_at(self, address: tuple[object, ...], run: Run) -> Iterator[None]:
         with rng.preserved(self.device), self._anatomy.diverted(), run.active(), NoDropout():
             rng.seed(self.device, *address)
-            yield
+            with averaging.offered(None if self._ema.decay is None else self._as_teacher):
+                yield
+
+    def _as_teacher(self) -> AbstractContextManager[object]:
+        copies = {name: tensor.clone() for name, tensor in self._averages.items()}
+        return _reparametrize_module(self.model, copies, tie_weights=True)
 
     def _empty(self, like: Tensor) -> Tensor:
         dtype = self._dtype if like.is_floating_point() else like.dtype
