@@ -9,7 +9,9 @@ from megatrain.config.documents import read_document
 from megatrain.config.overrides import merged, parse_override, respelled, split_preset
 from megatrain.errors import UserError
 from megatrain.formats import deepspeed as deepspeed_format
-from megatrain.formats import graphcore
+from megatrain.formats import determined, fairseq, graphcore
+
+_FORMATS = (graphcore, determined, fairseq)
 
 
 def read_config(
@@ -27,8 +29,8 @@ def read_config(
     notes: list[str] = []
     changes = _laid(*map(parse_override, overrides))
     try:
-        if graphcore.recognises(document):
-            settings, notes = graphcore.translate(document, preset, changes)
+        if theirs := next((each for each in _FORMATS if each.recognises(document)), None):
+            settings, notes = theirs.translate(document, preset, changes)
             notes = [f"{source}: {note}" for note in notes]
         else:
             settings = _laid(*split_preset(document, preset))

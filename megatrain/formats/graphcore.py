@@ -1,7 +1,5 @@
 """Reads the presets of Graphcore's BERT example as `bert-squad` configs."""
 
-import difflib
-import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -66,8 +64,7 @@ def translate(
     job = Translation(_chosen(document, preset), changes)
     job.put("workload", "bert-squad")
     job.take("dataset", Literal["squad"])
-    for theirs, (ours, kind) in _SAME_MEANING.items():
-        job.put(ours, job.take(theirs, kind))
+    job.copy(_SAME_MEANING)
     for theirs, (ours, off, on) in _SWITCHES.items():
         if (value := job.take(theirs, bool)) is not None:
             job.put(ours, on if value else off)
@@ -75,7 +72,7 @@ def translate(
     _optimizer(job)
     _schedule(job)
     _workers(job)
-    _report_the_rest(job)
+    job.report(_NO_EFFECT)
     return job.finish()
 
 
@@ -127,20 +124,6 @@ def _schedule(job: Translation) -> None:
 
 
 def _workers(job: Translation) -> None:
-    """Every rank has its own workers here, so together they are capped at the cores."""
-    if (workers := job.take("dataloader_workers", NonNegativeInt)) is not None:
-        sizes = job.settings.get("topology", {})
-        ranks = sizes.get("pipe_parallel_size", 1) * sizes.get("data_parallel_size", 1)
-        job.put("trainer.dataloader_num_workers", min(workers, (os.cpu_count() or 1) // ranks))
-
-
-def _report_the_rest(job: Translation) -> None:
-    for why, keys in _NO_EFFECT.items():
-        if idle := [key for key in keys.split() if job.under(key)]:
-            job.notes.append(f"{', '.join(idle)}: no effect here; {why}.")
-        for key in idle:
-            job.drop(key)
-    for key in job.left:
-        near = difflib.get_close_matches(key, job.asked, 1)
-        advice = f" Did you mean {near[0]}?" if near else ""
-        job.notes.append(f"{key} is not a known key, and has no effect.{advice}")
+    sizes = job.settings.get("topology", {})
+    ranks = sizes.get("pipe_parallel_size", 1) * sizes.get("data_parallel_size", 1)
+    job.put_workers(job.take("dataloader_workers", NonNegativeInt), ranks)

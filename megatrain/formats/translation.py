@@ -1,6 +1,9 @@
 """Bookkeeping for a translator, so that no key of the other file is dropped in silence."""
 
+import difflib
 import json
+import math
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -61,6 +64,37 @@ class Translation:
     def refuse(self, key: str, why: str) -> None:
         self._refusals.append(f"{key} {why}")
 
+    def copy(self, keys: Mapping[str, tuple[str, Any]], under: str = "") -> None:
+        """For each of their keys, ours with the same meaning and the kind of its value."""
+        for theirs, (ours, kind) in keys.items():
+            self.put(ours, self.take(under + theirs, kind))
+
+    def put_workers(self, workers: int | None, ranks_on_a_host: int) -> None:
+        """Every rank has its own workers here, so together they are capped at the cores."""
+        if workers is not None:
+            cores = (os.cpu_count() or 1) // ranks_on_a_host
+            self.put("trainer.dataloader_num_workers", min(workers, cores))
+
+    def put_ranks(self, ranks: int | None) -> int:
+        """Their number of ranks, unless the user gives the replicas. Returns the job's."""
+        if self.ours("topology.data_parallel_size") is None:
+            self.put("topology.world_size", ranks)
+            return _positive(self.ours("topology.world_size")) or ranks or 1
+        axes = (self.ours(f"topology.{axis}_parallel_size") for axis in ("data", "pipe", "model"))
+        return math.prod(_positive(size) or 1 for size in axes)
+
+    def report(self, without_effect: Mapping[str, str]) -> None:
+        """Note the keys that are listed under each reason, and then all that are left."""
+        for why, keys in without_effect.items():
+            if idle := [key for listed in keys.split() for key in self.under(listed)]:
+                self.notes.append(f"{', '.join(idle)}: no effect here; {why}.")
+            for key in idle:
+                self.drop(key)
+        for key in self.left:
+            near = difflib.get_close_matches(key, self.asked, 1)
+            advice = f" Did you mean {near[0]}?" if near else ""
+            self.notes.append(f"{key} is not a known key, and has no effect.{advice}")
+
     def finish(self) -> tuple[dict[str, Any], list[str]]:
         if len(self._refusals) > 1:
             raise UserError("\n  ".join([f"{len(self._refusals)} problems:", *self._refusals]))
@@ -74,6 +108,11 @@ class Translation:
         for section in sections:
             place = place.setdefault(section, {})
         place[name] = value
+
+
+def _positive(value: Any) -> int | None:
+    """The user's settings have not been checked yet."""
+    return value if isinstance(value, int) and value > 0 else None
 
 
 def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

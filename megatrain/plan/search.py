@@ -30,6 +30,8 @@ class Ranking(NamedTuple):
 
 
 def micro_batch_sizes(config: Config) -> list[int]:
+    if config.workload == "data2vec":  # Its samples are ready micro-batches.
+        return [1]
     batch = config.topology.global_batch_size
     powers = (2**n for n in range(batch.bit_length()))
     return sorted(

@@ -12,6 +12,8 @@ _MODULES = {
     "bert-squad": "bert_squad",
     "gpt": "gpt",
     "image-classifier": "image_classifier",
+    "byol": "byol",
+    "data2vec": "data2vec",
 }
 
 

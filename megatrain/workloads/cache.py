@@ -38,9 +38,13 @@ def _file_digest(path: Path) -> bytes:
     return contents.digest()
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatrain"
+
+
 def cached(kind: str, key: Iterable[object], make: Callable[[Path], None]) -> Path:
     """The folder that `make` fills. If processes ask together, one makes it and the rest wait."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "megatrain"
+    root = cache_root()
     folder = root / f"{kind}-{digest(key)}"
     try:
         if not folder.is_dir():

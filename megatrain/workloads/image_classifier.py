@@ -1,6 +1,7 @@
 """`image-classifier`: a residual network learns the classes of images."""
 
 import logging
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from megatrain.workloads.images import geometry
 from megatrain.workloads.images.history import History
 from megatrain.workloads.images.sources import Images, open_images
 from megatrain.workloads.outline import Outline
+from megatrain.workloads.settings import with_settings
 
 NO_LABEL = -100
 _LARGEST_PADDED, _LEAST_AREA, _CENTRE = 64, 0.08, 0.875
@@ -83,12 +85,7 @@ def outline_of(config: Config, classes: int) -> Outline:
 def prepared(config: Config) -> tuple[Samples, Samples | None, int]:
     """The samples for training and validation, and the number of classes."""
     data = config.data
-    if data.train is None:
-        raise UserError(
-            "data.train is not set. Name the folder of CIFAR's binary version, or a folder with "
-            "one folder of images for each class."
-        )
-    train = open_images(data.train, "train", data.labels)
+    train = open_images(data, "train")
     classes, size = config.architecture.num_classes or len(train.classes), _size(config, train)
     if classes < len(train.classes):
         raise UserError(
@@ -98,7 +95,7 @@ def prepared(config: Config) -> tuple[Samples, Samples | None, int]:
     logging.getLogger("megatrain").info("%d images of %d classes", len(train), len(train.classes))
     if data.validation is None:
         return Samples(train, config, size, True), None, classes
-    validation = open_images(data.validation, "validation", data.labels)
+    validation = open_images(data, "validation")
     validation.relabel(train.classes)
     return Samples(train, config, size, True), Samples(validation, config, size, False), classes
 
@@ -117,8 +114,10 @@ def run(config: Config) -> None:
 
 def sample(config: Config, blocks: int) -> tuple[Any, ...]:
     data, train = config.data, None
-    if data.train and data.train.exists():  # The images' size is the larger part of the cost.
-        train = open_images(data.train, "train", data.labels)
+    if (
+        isinstance(data.train, Path) and data.train.exists()
+    ):  # The images' size is the larger part of the cost.
+        train = open_images(data, "train")
     classes = config.architecture.num_classes or (len(train.classes) if train else 100)
     outline, size = outline_of(config, classes), _size(config, train)
 
@@ -136,9 +135,6 @@ def _size(config: Config, images: Images | None) -> int:
 
 def _evaluating_each_epoch(config: Config) -> Config:
     """Unless the config says otherwise; and the most accurate checkpoint is kept."""
-    trainer, changes = config.trainer, dict[str, Any]()
-    if not {"eval_interval", "eval_interval_epochs"} & trainer.model_fields_set:
-        changes["eval_interval_epochs"] = 1
-    if trainer.save_dir and "best_metric" not in trainer.model_fields_set:
-        changes["best_metric"] = "accuracy"
-    return config.model_copy(update={"trainer": trainer.model_copy(update=changes)})
+    epochs = None if config.trainer.eval_interval else 1
+    best = "accuracy" if config.trainer.save_dir else None
+    return with_settings(config, {"trainer": {"eval_interval_epochs": epochs, "best_metric": best}})

@@ -5,12 +5,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from megatrain.config.workloads.images import ImageData
 from megatrain.errors import UserError
 from megatrain.workloads.files import DamagedFile
-from megatrain.workloads.images import geometry
+from megatrain.workloads.images import geometry, sources
 from megatrain.workloads.images.decoding import decode
-from megatrain.workloads.images.sources import open_images
 from tests.workloads.pictures import cifar_file, class_folders
+
+
+def open_images(path, split, labels="fine"):
+    return sources.open_images(ImageData(**{split: path}, labels=labels), split)
 
 
 def test_cifar_records_are_planes_after_their_labels(tmp_path):

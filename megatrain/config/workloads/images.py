@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from megatrain.config.section import Section
 from megatrain.config.workloads.transformer import Rate
 from megatrain.errors import UserError
 
 Share = Annotated[float, Field(ge=0, le=1)]
+Location = Annotated[
+    Path | str, BeforeValidator(lambda v: Path(v) if isinstance(v, str) and "://" not in v else v)
+]
+"""A path, or as text a URL."""
 ResNetName = Literal[
     "cifar_resnet20_v1",
     "cifar_resnet56_v1",
@@ -77,10 +81,11 @@ class ClassifierArchitecture(Section):
 class ImageData(Section):
     """The keys of every workload that learns from images."""
 
-    train: Path | None = None
-    """A binary file of CIFAR-10 or CIFAR-100, their folder, or a folder with one for each class."""
+    train: Location | None = None
+    """A binary file of CIFAR-10 or CIFAR-100, their folder, a folder with one for each class, or
+    the URL of a list of images in a bucket, such as `gs://bucket/train.txt`."""
 
-    validation: Path | None = None
+    validation: Location | None = None
     """Images to evaluate on, in the same forms."""
 
     labels: Literal["fine", "coarse"] = "fine"
@@ -91,6 +96,9 @@ class ImageData(Section):
 
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] | None = None
     """Their standard deviations, with the same default."""
+
+    cache_dir: Path | None = None
+    """Where each host keeps images from a bucket. Default: `megatrain/blobs` in its cache."""
 
     max_damaged: Share = 0.05
     """The share of files that may be damaged. Each is named and skipped."""

@@ -1,5 +1,6 @@
-"""Labelled images in CIFAR's binary files, or in a folder for each class."""
+"""Labelled images in CIFAR's binary files, in a folder for each class, or in a bucket."""
 
+import io
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from megatrain.config.workloads.images import ImageData
 from megatrain.errors import UserError
+from megatrain.workloads.buckets import Bucket
 from megatrain.workloads.extras import needing_extra
-from megatrain.workloads.files import files_under, is_hidden
+from megatrain.workloads.files import DamagedFile, files_under, is_hidden
 from megatrain.workloads.images.decoding import ENDINGS, decode
 
 Picture = Any
@@ -108,9 +111,50 @@ class Folders(Images):
         return decode(self._files[index], self._files[index])
 
 
-def open_images(path: Path, split: str, labels: str = "fine") -> Images:
-    """`split` is `train` or `validation`: it picks from a folder that holds both."""
-    key = f"data.{split}"
+class Blobs(Images):
+    """From a list of object names, relative to the bucket. An image's class is its folder."""
+
+    def __init__(self, url: str, key: str, cache: Path | None) -> None:
+        with needing_extra("Reading image files", "pillow"):
+            import PIL  # noqa: F401
+        self._bucket = Bucket(url, cache)
+        try:
+            lines = [line.strip() for line in self._bucket.lines(url)]
+        except FileNotFoundError:
+            raise UserError(
+                f"{key}: {url} does not exist. Check the bucket and the name."
+            ) from None
+        # A listing also has folders, and whatever else lies among the images.
+        self._names = [
+            n for n in lines if Path(n).suffix.lower() in ENDINGS and not is_hidden(Path(n).name)
+        ]
+        if not self._names or not all("/" in name for name in self._names):
+            raise UserError(
+                f"{key}: {url} should list images by their names in the bucket, one a line and "
+                "each in its class's folder, such as train/cats/1.jpg."
+            )
+        self.name_classes([name.split("/")[-2] for name in self._names])
+
+    def picture(self, index: int) -> Picture:
+        url = (
+            f"{self._bucket.root}/{self._names[index].removeprefix(self._bucket.root).lstrip('/')}"
+        )
+        try:
+            return self._bucket.read(url, lambda data: decode(io.BytesIO(data), url))
+        except FileNotFoundError:
+            raise DamagedFile(url, "it does not exist") from None
+
+
+def open_images(data: ImageData, split: str) -> Images:
+    """`split` is `train` or `validation`. It also picks from a folder that holds both."""
+    key, path, labels = f"data.{split}", getattr(data, split), data.labels
+    if path is None:
+        raise UserError(
+            f"{key} is not set. Name the folder of CIFAR's binary version, or a folder with one "
+            "folder of images for each class."
+        )
+    if isinstance(path, str):
+        return Blobs(path, key, data.cache_dir)
     if not path.exists():
         raise UserError(f"{key}: {path} does not exist. Check the path.")
     if not path.is_dir():

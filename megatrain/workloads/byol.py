@@ -1,0 +1,112 @@
+"""`byol`: a network learns to predict what its own moving average makes of another view."""
+
+import logging
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatrain.averaging import averaged
+from megatrain.config import Config
+from megatrain.engine import Engine, log
+from megatrain.models import resnet
+from megatrain.models.byol import Byol, Probed
+from megatrain.trainer import Trainer
+from megatrain.workloads.images import probe
+from megatrain.workloads.images.views import Batch, Splits
+from megatrain.workloads.outline import Outline
+from megatrain.workloads.settings import with_settings
+
+_TARGET = {"training": {"ema": {"params": ["backbone.*", "projector.*"], "own_buffers": True}}}
+# The norm between an MLP's two layers needs all their features, so the first one's are gathered.
+_PLAN = {"pr*or.0": "vocabulary", "pr*or.3": "row"}
+_FROM_PRETRAINING = {
+    "load_context": False,
+    "load_optimizer_states": False,
+    "allowed_missing_keys_in_checkpoint": [r"^heads\."],
+    "allowed_unexpected_keys_in_checkpoint": [r"^(projector|predictor)\."],
+}
+
+
+def loss(model: Byol, batch: Batch) -> Tensor:
+    """Each view has a pass of its own. In evaluation, the one view stands for both."""
+    with averaged():
+        targets = [F.normalize(_wide(model(view)), dim=1) for view in batch.views]
+    predictions = [F.normalize(_wide(model.predictor(model(view))), dim=1) for view in batch.views]
+    log("target_spread", targets[0] * targets[0].shape[1] ** 0.5, reduce="spread")
+    pairs = (predictions[0], targets[-1]), (predictions[-1], targets[0])
+    each = sum(2 - 2 * (prediction * target).sum(1) for prediction, target in pairs)
+    return (each * (batch.labels >= 0)).sum() / count(batch)
+
+
+def _wide(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def count(batch: Batch) -> Tensor:
+    return (batch.labels >= 0).sum()
+
+
+def probe_loss(model: Probed, batch: Batch) -> dict[str, Tensor]:
+    return model.heads.losses(model.backbone(batch.views[0]), batch.labels)
+
+
+def outline_of(config: Config, classes: int) -> Outline:
+    shape = config.architecture
+    blocks = [f"backbone.{name}" for name in resnet.lists(shape.backbone)]
+    if shape.mode == "probe":
+        return Outline(lambda: Probed(shape, classes), blocks, {"heads.*": "vocabulary"})
+    return Outline(lambda: Byol(shape), blocks, _PLAN)
+
+
+def trainer_for(config: Config) -> Trainer:
+    splits, probes = Splits.of(config), config.architecture.mode == "probe"
+    outline = outline_of(config, len(splits.pairs.images.classes))
+    config = _for_the_probe(config) if probes else with_settings(config, defaults=_TARGET)
+    options: Any = {"blocks": outline.blocks, "shard": outline.plan, "count": count}
+    engine = Engine(outline.build, probe_loss if probes else loss, config, **options)
+    train = splits.labelled if probes else splits.pairs
+    steps = engine.loader(train, collate_fn=train.collate, drop_last=True)
+    if probes or config.architecture.validate_with_probe:
+        score = probe.score_heads if probes else probe.train_and_score
+        return Trainer(engine, steps, metrics=partial(score, splits=splits))
+    return Trainer(engine, steps, splits.held_out or splits.test)
+
+
+def run(config: Config) -> None:
+    trainer_for(config).run()
+
+
+def sample(config: Config, blocks: int) -> tuple[Any, ...]:
+    size, probes = config.data.image_size, config.architecture.mode == "probe"
+
+    def batch(samples: int) -> Batch:
+        images = torch.randn(2, samples, size, size, 3).permute(0, 1, 4, 2, 3)
+        return Batch(list(images), torch.zeros(samples, dtype=torch.int64))
+
+    depth = sum(resnet.ResNetDesign.named(config.architecture.backbone).blocks)
+    return outline_of(config, 1000), depth, probe_loss if probes else loss, batch
+
+
+def _for_the_probe(config: Config) -> Config:
+    """The config's optimizer, rate and teacher are pre-training's; only its layout is kept."""
+    settings, optimizer = config.architecture.probe, config.optimizer
+    if config.trainer.load_dir is None:
+        logging.getLogger("megatrain").warning(
+            "With no trainer.load_dir, the backbone is untrained."
+        )
+    kept = {"zero_stage", "allreduce_bucket_size", "loss_scaler", "offload"}
+    rates = enumerate(settings.learning_rates)
+    sgd = {"method": "sgd", "momentum": settings.momentum, "nesterov": settings.momentum > 0}
+    groups = [{"params": f"heads.{n}.*", "learning_rate": rate} for n, rate in rates]
+    layout = optimizer.model_dump(include=kept, exclude_unset=True)
+    curve = {"learning_rate": settings.learning_rates[0], "learning_rate_first_point": 0}
+    sections = {
+        "optimizer": layout | sgd | {"gradient_clipping": 0, "groups": groups},
+        "learning_rate_scheduler": curve,
+        "training": config.training.model_dump(include={"precision", "compile"})
+        | {"weight_decay": 0},
+    }
+    return with_settings(config, defaults={"trainer": _FROM_PRETRAINING}, sections=sections)

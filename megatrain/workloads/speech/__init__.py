@@ -1,0 +1,1 @@
+"""Recordings from files, in batches of about equal size, with masks."""
