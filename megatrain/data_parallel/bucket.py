@@ -4,7 +4,7 @@ The ZeRO stages differ only in how long the whole buffers live. From stage 1 a r
 its own shard; from 2 the whole gradients live for one backward pass; at 3 so do the whole weights.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -156,8 +156,9 @@ class Bucket:
     # Gradients
 
     @property
-    def has_sums(self) -> bool:
-        return self._sums is not None
+    def written(self) -> set[ParameterRecord]:
+        """The parameters that have had a gradient since the last reduction."""
+        return {slot.record for slot in self._written}
 
     def gradient(self, slot: Slot) -> tuple[Tensor, bool]:
         """Where `slot`'s gradient adds up, and whether that holds nothing yet."""
@@ -166,8 +167,11 @@ class Bucket:
         self._written[slot] = self._view(self._open_sums(), slot)
         return self._written[slot], True
 
-    def reduce(self, reducer: Reducer) -> Pending:
-        """Start adding all replicas' sums into the shard. Later gradients start a new sum."""
+    def reduce(self, reducer: Reducer, only: Container[ParameterRecord] | None = None) -> Pending:
+        """Start adding all replicas' sums into the shard. Later gradients start a new sum.
+
+        With `only`, the other parameters' sums are 0 on every replica.
+        """
         sums, end = self._open_sums(), 0
         for slot in sorted(self._written, key=self._offsets.__getitem__):
             if end < self._offsets[slot]:
@@ -176,7 +180,8 @@ class Bucket:
         sums[end:].zero_()
         first, self._shard_is_set = not self._shard_is_set, True
         self._sums, self._written = None, {}
-        views = {slot.record: sums[at : at + slot.size] for slot, at in self._offsets.items()}
+        wanted = [slot for slot in self.slots if only is None or slot.record in only]
+        views = {slot.record: self._view(sums, slot).view(-1) for slot in wanted}
         return Pending([reducer.start(sums, views)], lambda: self._keep(sums, first))
 
     def clear_gradients(self) -> None:

@@ -7,7 +7,7 @@ payload there; the server adds them up, compresses the sum, and all pull that.
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from megatrain.data_parallel.compressors import COMPRESSORS, Compressor
 from megatrain.data_parallel.feedback import ERROR, MOMENTUM, RATE, SERVER_ERROR, Key
 from megatrain.data_parallel.reducer import Reducer, StepFacts
 from megatrain.errors import UserError
-from megatrain.topology import ParameterRecord, Pending, Topology
+from megatrain.topology import BucketShard, ParameterRecord, Pending, Topology
 
 Payloads = dict[int, list[Tensor]]
 """By replica, one for each unit."""
@@ -32,7 +32,7 @@ class _Unit(NamedTuple):
 
 
 class CompressingReducer(Reducer):
-    """A bucket whose gradient arrives late is reduced again, and that round adds to the first."""
+    """A gradient that arrives late is compressed in a second round, which adds to the first."""
 
     def __init__(self, config: OptimizerConfig, topology: Topology) -> None:
         super().__init__(config.compression, topology, scatters=False)
@@ -76,8 +76,7 @@ class CompressingReducer(Reducer):
     @torch.no_grad()
     def start(self, sums: Tensor, views: Mapping[ParameterRecord, Tensor]) -> Pending:
         # Copies are joined first, so that the stages' split has no say in what is compressed.
-        if len(stages := next(iter(views)).stages) > 1:
-            super().join_copies(stages, sums)
+        self._join_copies(next(iter(views)).stages, sums)
         exact = self._start_exact([view for r, view in views.items() if r not in self._units])
         large = {record: view for record, view in views.items() if record in self._units}
         by_server: list[list[_Unit]] = [[] for _ in range(self._group.size)]
@@ -97,8 +96,15 @@ class CompressingReducer(Reducer):
         earlier.wait()  # So that the last bucket's pull, too, goes on beside backward.
         return Pending([self._pushing, exact], lambda: Pending(pulls).wait())
 
-    def join_copies(self, stages: tuple[int, ...], gradients: Tensor) -> None:
-        """That was done before they were compressed."""
+    def finish(self, shard: BucketShard, used: Container[ParameterRecord]) -> None:
+        """What is owed to a parameter that no rank used is not applied, nor part of the norm."""
+        assert shard.gradients is not None
+        uses = torch.tensor([int(part.record in used) for part in shard.segments], device="cpu")
+        if len(stages := shard.segments[0].record.stages) > 1:
+            self._topology.among_stages(stages).all_reduce(uses)
+        for part, count in zip(shard.segments, uses.tolist(), strict=True):
+            if not count:
+                part.of(shard.gradients).zero_()
 
     def hidden_overflow(self) -> Tensor | float:
         return torch.stack(self._checks).sum() * 0 if self._checks else 0.0

@@ -1,6 +1,6 @@
 """Adds up the replicas' gradients of a bucket, exactly or in 16 bits."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from megatrain.config.compression import CompressionConfig
 from megatrain.data_parallel.feedback import Feedback
-from megatrain.topology import Group, ParameterRecord, Pending, Topology
+from megatrain.topology import BucketShard, Group, ParameterRecord, Pending, Topology
 
 
 class StepFacts(NamedTuple):
@@ -42,14 +42,19 @@ class Reducer:
         """Replace a bucket's flat `sums`, in which each parameter has a view, by their total."""
         return self._start_sum(sums, self._scatters)
 
-    def join_copies(self, stages: tuple[int, ...], gradients: Tensor) -> None:
-        """After the reduction, for weights that several stages hold."""
-        with self._counting(self._topology.among_stages(stages)) as twins:
-            twins.all_reduce(gradients)
+    def finish(self, shard: BucketShard, used: Container[ParameterRecord]) -> None:
+        """After all of a step's reductions. `used` had a gradient on some replica of this stage."""
+        assert shard.gradients is not None
+        self._join_copies(shard.segments[0].record.stages, shard.gradients)
 
     def hidden_overflow(self) -> Tensor | float:
         """NaN if a gradient was not finite, though the total may not show it; otherwise 0."""
         return 0.0
+
+    def _join_copies(self, stages: tuple[int, ...], gradients: Tensor) -> None:
+        if len(stages) > 1:
+            with self._counting(self._topology.among_stages(stages)) as twins:
+                twins.all_reduce(gradients)
 
     def _start_sum(self, values: Tensor, scatters: bool) -> Pending:
         wire = values.to(getattr(torch, self._config.precision or "", values.dtype))

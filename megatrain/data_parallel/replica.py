@@ -6,6 +6,7 @@ has got, and blocks that it skipped are served on the way.
 """
 
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -160,9 +161,9 @@ class Replica:
             for pending in gathering:
                 pending.wait()
 
-    def _reduce(self, bucket: Bucket) -> None:
+    def _reduce(self, bucket: Bucket, only: set[ParameterRecord] | None = None) -> None:
         self._wait_for_reductions(_REDUCTIONS_IN_FLIGHT - 1)
-        self._reductions.append(bucket.reduce(self.reducer))
+        self._reductions.append(bucket.reduce(self.reducer, only))
 
     def _wait_for_reductions(self, leave: int = 0) -> None:
         while len(self._reductions) > leave:
@@ -170,16 +171,17 @@ class Replica:
 
     def _finish_gradients(self) -> None:
         trainable = [bucket for bucket in self.buckets if bucket.trainable]
+        records = [record for bucket in trainable for record in bucket.records]
         # A block's weight that is also used outside its block may get a gradient after its turn.
-        late = self._on_any_replica([bucket.has_sums for bucket in trainable])
-        for bucket, is_late in zip(trainable, late, strict=True):
-            if bucket.block is None or is_late:
-                self._reduce(bucket)
+        written = set().union(*(bucket.written for bucket in trainable))
+        votes = self._on_any_replica([r in each for each in (written, self.used) for r in records])
+        late, used = (set(itertools.compress(records, votes[at:])) for at in (0, len(records)))
+        for bucket in trainable:
+            if bucket.block is None or not late.isdisjoint(bucket.records):
+                self._reduce(bucket, None if bucket.block is None else late)
         self._wait_for_reductions()
         for bucket in trainable:
-            stages = bucket.slots[0].record.stages
-            if len(stages) > 1 and bucket.shard.gradients is not None:
-                self.reducer.join_copies(stages, bucket.shard.gradients)
+            self.reducer.finish(bucket.shard, used)
 
     def _on_any_replica(self, flags: list[bool]) -> list[bool]:
         votes = torch.tensor([*flags, False], dtype=torch.uint8, device="cpu")

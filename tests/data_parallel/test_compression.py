@@ -167,6 +167,18 @@ def test_late_gradients_and_idle_parameters_lose_nothing(pool):
     torch.testing.assert_close(pool.run(2, _irregular, steps)[0], expected, rtol=0, atol=1e-12)
 
 
+def test_a_late_or_idle_parameter_has_no_say_in_its_neighbours_gradient_or_in_the_norm():
+    changed = ["training.weight_decay=0", "optimizer={momentum: 0, nesterov: false}"]
+    signs = {"method": "onebit", "scaling": False, "error_feedback": False, "min_elements": 1}
+    model = Irregular()
+    model.blocks[1] = nn.Sequential(Sum())
+    model.blocks[1].weight = nn.Parameter(torch.zeros(4))
+    engine = mt.Engine(model, Irregular.forward, config(signs, *changed), blocks="blocks")
+    rows = torch.tensor([[-1.0, 1, 1, 1]] * 2)
+    assert engine.train_step(rows).grad_norm ** 2 == pytest.approx(4 + 4 + 3 * 2**2)
+    assert model.blocks[1][0].weight.tolist() == [-0.1, -0.1, -0.1, 0.1]
+
+
 def _train(case, settings, steps, load=None, save=None):
     messages, handler = [], logging.Handler(logging.INFO)
     handler.emit = lambda record: messages.append(record.getMessage())
