@@ -36,7 +36,8 @@ class Loader:
         loader, trainer = self._from_here(), self._engine.config.trainer
         if trainer.train_iterations is None and trainer.train_epochs is not None:
             self._engine.optimizer.total_steps = loader.total_steps
-        self._engine.optimizer.epoch_steps = loader.steps_per_epoch
+        if loader.steps_per_epoch:
+            self._engine.optimizer.set_epoch_steps(loader.steps_per_epoch)
         return _timed(iter(loader))
 
     def _from_here(self) -> TrainLoader:

@@ -17,7 +17,7 @@ from megatrain.errors import UserError
 from megatrain.optim.backends import choose_backend
 from megatrain.optim.groups import Settings, check_groups, settings_for
 from megatrain.optim.parts import Part
-from megatrain.optim.rates import rate_at
+from megatrain.optim.rates import Epochs, rate_at
 from megatrain.optim.rules import Rule, rules_for
 from megatrain.optim.rules.custom import Custom, Factory
 from megatrain.optim.scaler import LossScaler
@@ -56,7 +56,7 @@ class Optimizer:
         schedule: Callable[[int], float] | None = None,
     ) -> None:
         self.total_steps: int | None = config.trainer.train_iterations
-        self.epoch_steps: int | None = None
+        self.epoch: Epochs | None = None
         self.global_batch_size = config.topology.global_batch_size
         self._config, self._topology, self._schedule = config, topology, schedule
         self._sharded = config.optimizer.zero_stage > 0 and topology.data.size > 1
@@ -76,6 +76,9 @@ class Optimizer:
         self._slots: dict[BucketShard, _Slot] = {}
         self.updates = 0
         self._steps: Counter[str] = Counter()
+
+    def set_epoch_steps(self, steps: int) -> None:
+        self.epoch = self.epoch.continued(self.updates, steps) if self.epoch else Epochs(steps)
 
     def check(self, records: Iterable[ParameterRecord]) -> None:
         """Check the groups against all the model's parameters."""
@@ -190,6 +193,7 @@ class Optimizer:
                 scalars = _merged(group.all_gather_json(scalars))
         return {
             "updates": self.updates,
+            "epoch": self.epoch and list(self.epoch),
             "loss_scaler": self._scaler.state_dict() if self._scaler else None,
             "steps": _merged(topology.pipe.all_gather_json(steps)),
             "scalars": scalars,
@@ -198,6 +202,8 @@ class Optimizer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         held = {segment.record.name for shard in self._slots for segment in shard.segments}
         self.updates = state["updates"]
+        if saved := state.get("epoch"):
+            self.epoch = Epochs(*saved).continued(self.updates, (self.epoch or saved)[0])
         self._steps = Counter({name: n for name, n in state["steps"].items() if name in held})
         if self._custom:
             self._custom.scalars = {k: v for k, v in state["scalars"].items() if k in held}
@@ -212,7 +218,7 @@ class Optimizer:
             self.updates + curve.learning_rate_first_point,
             curve.learning_rate_base_batch_size,
         )
-        rate = rate_at(curve, t, self.total_steps, self.epoch_steps)
+        rate = rate_at(curve, t, self.total_steps, self.epoch)
         return rate * (self.global_batch_size / base) if base else rate
 
     def _rates(self, rate: float) -> dict[GroupConfig | None, float]:

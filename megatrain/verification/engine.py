@@ -106,7 +106,7 @@ class VerifyingEngine(Engine):
         if checks:
             checks.plain.adopt(state, self.model)
             checks.plain.optimizer.total_steps = self.optimizer.total_steps
-            checks.plain.optimizer.epoch_steps = self.optimizer.epoch_steps
+            checks.plain.optimizer.epoch = self.optimizer.epoch
         del state
         if self.weights.teacher.exists:
             averages = self.weights.gathered(self.weights.averaged_pieces(unique=True))

@@ -6,6 +6,7 @@ import torch
 from megatrain.config.scheduler import SchedulerConfig
 from megatrain.errors import UserError
 from megatrain.optim.rates import rate_at
+from tests import oracle
 from tests.optim.rig import DECAY, RATE, SHAPES, Rig, config_for, first_weights
 
 
@@ -126,3 +127,23 @@ def test_a_script_brings_its_own_schedule():
 def test_a_schedule_must_give_a_rate(rate):
     with pytest.raises(UserError, match=r"schedule\(1\) gave"):
         applied(Rig(config_for(), schedule=lambda t: rate), 1.0)
+
+
+@pytest.mark.parametrize(("batch", "expected"), [(8, [1, 0.1]), (2, [1] * 4 + [0.1] * 4)])
+def test_a_drop_stays_at_its_epoch_when_a_resume_changes_the_batch(tmp_path, batch, expected):
+    def run(size, epochs):
+        curve = (
+            "learning_rate: 1, learning_rate_decay_style: step, learning_rate_milestone_epochs: [3]"
+        )
+        changed = [f"scheduler={{{curve}}}", f"trainer.train_epochs={epochs}"]
+        engine = oracle.engine_for(
+            oracle.Case(), oracle.config(global_batch_size=size, overrides=changed)
+        )
+        if epochs > 2:
+            engine.load(tmp_path / "2")
+        samples = torch.utils.data.StackDataset(**oracle.token_batch(0))
+        rates = [engine.train_step(step).learning_rate for step in engine.loader(samples)]
+        engine.save(tmp_path / str(epochs))
+        return rates
+
+    assert (run(4, 2), run(batch, 4)) == ([1] * 4, expected)
