@@ -64,7 +64,10 @@ class Config(Section):
         for layer in (*split_preset(values, preset), *map(parse_override, overrides)):
             settings = merged(settings, respelled(cls, layer))
         try:
-            return cls.model_validate(settings)
+            config = cls.model_validate(settings)
+            if config.workload and (defaults := WORKLOADS[config.workload].defaults):
+                return cls.model_validate(merged(defaults(config), settings))
+            return config
         except ValidationError as error:
             raise UserError(explain(error, cls)) from None
 

@@ -60,8 +60,7 @@ class IndexedSource:
         if not self.steps_left(0):
             raise UserError(
                 f"The dataset has {self._length} samples, so drop_last=True leaves no batch of "
-                f"{geometry.global_batch_size}. Lower topology.global_batch_size, or leave "
-                "drop_last out."
+                f"{geometry.global_batch_size}. Lower topology.global_batch_size."
             )
 
     def steps_left(self, samples: int) -> int:

@@ -64,6 +64,10 @@ class Costs:
     tables: dict[Variant, Any] = field(default_factory=dict)
     depends_on_batch: bool = False
 
+    @property
+    def least_micro_batch(self) -> int:
+        return min(variant.micro_batch for variant in self.tables)
+
     def table(self, variant: Variant) -> np.ndarray:
         """From the nearest smaller micro-batch that was probed, or else the smallest."""
         sizes = [known.micro_batch for known in self.tables if known[:3] == variant[:3]]
@@ -94,7 +98,7 @@ def described(job: Job, config: Config, cluster: Cluster, sizes: Sequence[int]) 
     scale = _dtype(config, machine).itemsize / 4
     for size, by_sequence in _splits(sizes):
         probe = Probe(job, PretendedGroup(size), by_sequence, torch.float32, _CPU, hollow=True)
-        for samples in {1, config.topology.micro_batch_size}:
+        for samples in {1 if job.batch(1) is not None else 2, config.topology.micro_batch_size}:
             if (batch := job.batch(samples)) is not None:
                 tally = probe.run(batch, recompute_attention=False, counted=True)
                 for each in tally.values():

@@ -44,12 +44,16 @@ class Plan:
 
     def changes(self, layout: Layout) -> list[str]:
         """The config's sizes that this layout changes, and with them the run."""
-        sizes = self.config.topology
-        pairs = {
-            "micro_batch_size": (layout.micro_batch, sizes.micro_batch_size),
-            "model_parallel_size": (layout.tensor, sizes.model_parallel_size),
+        config, sizes = self.config, self.config.topology
+        compresses = config.optimizer.compression.method != "none"
+        by_replicas = compresses or config.training.batch_norm_group == "all_replicas"
+        by_batch = compresses or self.depends_on_batch
+        changed = {
+            "micro_batch_size": by_batch and layout.micro_batch != sizes.micro_batch_size,
+            "model_parallel_size": by_batch and layout.tensor != sizes.model_parallel_size,
+            "data_parallel_size": by_replicas and layout.data != sizes.data_parallel_size,
         }
-        return [key for key, (new, old) in pairs.items() if self.depends_on_batch and new != old]
+        return [key for key, differs in changed.items() if differs]
 
     def to_json(self, top: int) -> dict[str, Any]:
         layouts = [
@@ -87,10 +91,10 @@ class Plan:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
         yield "\ns: with sequence parallelism. ~: by the schedule's formula, not simulated."
-        if self.depends_on_batch:
+        if self.depends_on_batch or self.config.optimizer.compression.method != "none":
             yield (
-                "*: another run than the config's. This model has dropout or batch norm, so its "
-                "micro-batch and tensor size are part of the run."
+                "*: another run than the config's. Dropout, batch norm and compression make the "
+                "micro-batch and some parallel sizes part of the run."
             )
         yield f"\nThe fastest:\n{_flags(best)}"
         same = next((each for each in fitting if not self.changes(each.layout)), best)

@@ -79,7 +79,7 @@ def _layouts(config: Config, costs: Costs, predictor: Predictor, devices: int) -
     for (tensor, by_sequence, by_attention), size in itertools.product(
         kinds, micro_batch_sizes(config)
     ):
-        if by_attention and config.training.compile:
+        if (by_attention and config.training.compile) or size < costs.least_micro_batch:
             continue
         table = predictor.table(Variant(tensor, by_sequence, by_attention, size))
         blocks = len(table) - 3

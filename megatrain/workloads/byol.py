@@ -17,16 +17,14 @@ from megatrain.trainer import Trainer
 from megatrain.workloads.images import probe
 from megatrain.workloads.images.views import Batch, Splits
 from megatrain.workloads.outline import Outline
-from megatrain.workloads.settings import with_settings
 
-_TARGET = {"training": {"ema": {"params": ["backbone.*", "projector.*"], "own_buffers": True}}}
 # The norm between an MLP's two layers needs all their features, so the first one's are gathered.
 _PLAN = {"pr*or.0": "vocabulary", "pr*or.3": "row"}
 _FROM_PRETRAINING = {
     "load_context": False,
     "load_optimizer_states": False,
-    "allowed_missing_keys_in_checkpoint": [r"^heads\."],
-    "allowed_unexpected_keys_in_checkpoint": [r"^(projector|predictor)\."],
+    "allowed_missing_keys_in_checkpoint": (r"^heads\.",),
+    "allowed_unexpected_keys_in_checkpoint": (r"^(projector|predictor)\.",),
 }
 
 
@@ -64,7 +62,7 @@ def outline_of(config: Config, classes: int) -> Outline:
 def trainer_for(config: Config) -> Trainer:
     splits, probes = Splits.of(config), config.architecture.mode == "probe"
     outline = outline_of(config, len(splits.pairs.images.classes))
-    config = _for_the_probe(config) if probes else with_settings(config, defaults=_TARGET)
+    config = _for_the_probe(config) if probes else config
     options: Any = {"blocks": outline.blocks, "shard": outline.plan, "count": count}
     engine = Engine(outline.build, probe_loss if probes else loss, config, **options)
     train = splits.labelled if probes else splits.pairs
@@ -82,7 +80,9 @@ def run(config: Config) -> None:
 def sample(config: Config, blocks: int) -> tuple[Any, ...]:
     size, probes = config.data.image_size, config.architecture.mode == "probe"
 
-    def batch(samples: int) -> Batch:
+    def batch(samples: int) -> Batch | None:
+        if samples == 1:  # Too few for batch norm.
+            return None
         images = torch.randn(2, samples, size, size, 3).permute(0, 1, 4, 2, 3)
         return Batch(list(images), torch.zeros(samples, dtype=torch.int64))
 
@@ -103,10 +103,12 @@ def _for_the_probe(config: Config) -> Config:
     groups = [{"params": f"heads.{n}.*", "learning_rate": rate} for n, rate in rates]
     layout = optimizer.model_dump(include=kept, exclude_unset=True)
     curve = {"learning_rate": settings.learning_rates[0], "learning_rate_first_point": 0}
-    sections = {
+    sections: dict[str, Any] = {
         "optimizer": layout | sgd | {"gradient_clipping": 0, "groups": groups},
         "learning_rate_scheduler": curve,
         "training": config.training.model_dump(include={"precision", "compile"})
         | {"weight_decay": 0},
     }
-    return with_settings(config, defaults={"trainer": _FROM_PRETRAINING}, sections=sections)
+    made = {name: Config.subsections()[name](**values) for name, values in sections.items()}
+    trainer = config.trainer.model_copy(update=_FROM_PRETRAINING)
+    return config.model_copy(update=made | {"trainer": trainer})

@@ -8,14 +8,12 @@ from torch import Tensor
 
 from megatrain.averaging import averaged
 from megatrain.config import Config
-from megatrain.config.workloads.data2vec import Data2VecArchitecture
 from megatrain.engine import Engine, log
 from megatrain.errors import UserError
-from megatrain.models.data2vec import AUDIO, BLOCKS, Data2Vec, wide
+from megatrain.models.data2vec import BLOCKS, Data2Vec, wide
 from megatrain.models.speech_convolutions import frames_at
 from megatrain.trainer import Trainer
 from megatrain.workloads.outline import Outline
-from megatrain.workloads.settings import with_settings
 from megatrain.workloads.speech.batches import Batch, Batches, only, with_masks
 
 _PLAN = {"*.attn.qkv": "qkv", "*.attn.proj": "row", "*.mlp.fc1": "column", "*.mlp.fc2": "row"}
@@ -41,14 +39,6 @@ def loss(model: Data2Vec, batch: Batch) -> Tensor:
 
 def count(batch: Batch) -> int:
     return batch.masked.numel()
-
-
-def teachers_own(shape: Data2VecArchitecture) -> list[str]:
-    """Patterns of the parameters that the teacher does not share with its student."""
-    parts = ["relative_positional_encoder.*", "context_encoder.*"]
-    parts += ["alibi_scale"] * shape.use_alibi_encoder
-    parts += ["local_encoder.*", "project_features.*"] * shape.ema_local_encoder
-    return ["blocks.*", *(f"{AUDIO}.{part}" for part in parts if not shape.ema_encoder_only)]
 
 
 class Guard:
@@ -79,8 +69,6 @@ def outline_of(config: Config) -> Outline:
 def trainer_for(config: Config) -> Trainer:
     train, outline = Batches(config, "train"), outline_of(config)
     validation = Batches(config, "validation") if config.data.validation else None
-    ema = {"params": teachers_own(config.architecture), "log_norms": True}
-    config = with_settings(config, defaults={"training": {"ema": ema}})
     options: Any = {"blocks": outline.blocks, "shard": outline.plan, "count": count}
     engine = Engine(outline.build, loss, config, **options)
     return Trainer(engine, train, validation, [Guard()], collate_fn=only)

@@ -13,6 +13,7 @@ from megatrain.errors import UserError
 
 T = TypeVar("T")
 _FAIR_SAMPLE = 1000  # Of fewer files than this, a few unlucky draws would be a large share.
+_PRIME = 2**31 - 1
 
 log = logging.getLogger("megatrain")
 
@@ -46,13 +47,16 @@ def files_under(folder: Path, endings: Container[str]) -> Iterator[str]:
 
 
 class Damage:
-    """Names each damaged file once, and ends the run if a process meets too many."""
+    """Names each damaged file once, and ends the run if a process meets too many.
 
-    def __init__(self, config: Config, files: int) -> None:
+    Only if the files are read `shuffled` does a part of them say how many are damaged in all.
+    """
+
+    def __init__(self, config: Config, files: int, shuffled: bool = False) -> None:
         sizes, self._files, self._share = config.topology, files, config.data.max_damaged
         replica, in_tensor_group = divmod(sizes.global_rank or 0, sizes.model_parallel_size)
         self._speaks = replica < sizes.data_parallel_size and not in_tensor_group
-        self._reads = 0
+        self._reads = 0 if shuffled else files
         self._damaged: set[int] = set()
 
     def attempt(self, read: Callable[[int], T], index: int) -> T | None:
@@ -64,9 +68,9 @@ class Damage:
             return None
 
     def first_whole(self, read: Callable[[int], T], index: int) -> T:
-        """The next whole file stands in for a damaged one, so that a batch keeps its size."""
-        for offset in range(self._files):
-            if (found := self.attempt(read, (index + offset) % self._files)) is not None:
+        """Another file stands in for a damaged one: a distant one, as damage comes in runs."""
+        for tries in range(self._files):
+            if (found := self.attempt(read, (index + tries * _PRIME) % self._files)) is not None:
                 return found
         raise UserError(f"None of the {self._files} file(s) can be read. Replace them.")
 

@@ -19,7 +19,6 @@ from megatrain.workloads.images import geometry
 from megatrain.workloads.images.history import History
 from megatrain.workloads.images.sources import Images, open_images
 from megatrain.workloads.outline import Outline
-from megatrain.workloads.settings import with_settings
 
 NO_LABEL = -100
 _LARGEST_PADDED, _LEAST_AREA, _CENTRE = 64, 0.08, 0.875
@@ -35,7 +34,7 @@ class Samples:
 
     def __init__(self, images: Images, config: Config, size: int, training: bool) -> None:
         self._images, self._size, self._training = images, size, training
-        self._damage, data = Damage(config, len(images)), config.data
+        self._damage, data = Damage(config, len(images), shuffled=training), config.data
         usual = "padded_crop" if size <= _LARGEST_PADDED else "resized_crop"
         self._augmentation = data.augmentation or usual
         self._statistics = data.mean or images.statistics[0], data.std or images.statistics[1]
@@ -92,18 +91,32 @@ def prepared(config: Config) -> tuple[Samples, Samples | None, int]:
             f"architecture.num_classes is {classes}, but data.train has {len(train.classes)} "
             "classes. Raise it, or set it to null."
         )
+    if len(train.classes) < 2:
+        raise UserError(
+            f"data.train: {data.train} has images of only one class. Name the folder that has one "
+            "folder for each class."
+        )
+    if (
+        config.topology.micro_batch_size * config.replicas_in_norm_group() == 1
+        and _ends_in_one_pixel(config, size)
+    ):
+        raise UserError(
+            f"{config.architecture.model} shrinks images of {size} x {size} to one pixel, so batch "
+            "norm needs 2 of them or more. Raise topology.micro_batch_size."
+        )
     logging.getLogger("megatrain").info("%d images of %d classes", len(train), len(train.classes))
     if data.validation is None:
         return Samples(train, config, size, True), None, classes
     validation = open_images(data, "validation")
     validation.relabel(train.classes)
+    if validation.origin == train.origin:
+        logging.getLogger("megatrain").warning("data.validation names the training images.")
     return Samples(train, config, size, True), Samples(validation, config, size, False), classes
 
 
 def run(config: Config) -> None:
     train, validation, classes = prepared(config)
-    outline, history = outline_of(config, classes), History()
-    config = _evaluating_each_epoch(config) if validation else config
+    outline, history = outline_of(config, classes), History(len(train))
     engine = Engine(
         outline.build, loss, config, blocks=outline.blocks, count=count, shard=outline.plan
     )
@@ -121,7 +134,9 @@ def sample(config: Config, blocks: int) -> tuple[Any, ...]:
     classes = config.architecture.num_classes or (len(train.classes) if train else 100)
     outline, size = outline_of(config, classes), _size(config, train)
 
-    def batch(samples: int) -> Batch:
+    def batch(samples: int) -> Batch | None:
+        if samples == 1 and _ends_in_one_pixel(config, size):
+            return None
         images = torch.randn(samples, size, size, 3).permute(0, 3, 1, 2)
         return Batch(images, torch.zeros(samples, dtype=torch.int64))
 
@@ -133,8 +148,5 @@ def _size(config: Config, images: Images | None) -> int:
     return config.data.image_size or (images.size if images else None) or by_model
 
 
-def _evaluating_each_epoch(config: Config) -> Config:
-    """Unless the config says otherwise; and the most accurate checkpoint is kept."""
-    epochs = None if config.trainer.eval_interval else 1
-    best = "accuracy" if config.trainer.save_dir else None
-    return with_settings(config, {"trainer": {"eval_interval_epochs": epochs, "best_metric": best}})
+def _ends_in_one_pixel(config: Config, size: int) -> bool:
+    return size <= (4 if config.architecture.model.startswith("cifar") else 32)

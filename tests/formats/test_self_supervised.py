@@ -13,7 +13,6 @@ from megatrain.formats import read_config
 from megatrain.models.byol import Byol
 from megatrain.models.data2vec import Data2Vec
 from megatrain.plan.job import plain_optimizer
-from megatrain.workloads.data2vec import teachers_own
 
 BYOL, DATA2VEC = "configs/byol-imagenet.yaml", "configs/data2vec-audio.yaml"
 
@@ -27,9 +26,10 @@ def size(module):
     return sum(p.numel() for p in module.parameters())
 
 
-def rates(config, updates, total=None, epoch=None):
+def rates(config, updates, total=None, epoch=1):
     optimizer = plain_optimizer(config)
-    optimizer.total_steps, optimizer.epoch_steps = total or optimizer.total_steps, epoch
+    optimizer.total_steps = total or optimizer.total_steps
+    optimizer.set_epoch_steps(epoch)
     return [vars(optimizer).update(updates=done) or optimizer.learning_rate for done in updates]
 
 
@@ -59,7 +59,7 @@ def test_data2vec_has_the_published_sizes_rates_and_decays(shared):
     config, notes = read_config(shared / DATA2VEC)
     with torch.device("meta"):
         model = Data2Vec(config.architecture)
-    ema = config.training.ema.model_copy(update={"params": teachers_own(config.architecture)})
+    ema = config.training.ema
     teacher = sum(p.numel() for name, p in model.named_parameters() if ema.chooses(name))
     assert (size(model), teacher) == (315_184_144, 308_542_480)
     assert rates(config, [0, 5000, 10_000, 305_000]) == pytest.approx([0, 2e-4, 4e-4, 2e-4])

@@ -121,17 +121,34 @@ def test_too_many_damaged_files_end_the_run_with_no_traceback(tmp_path):
         ("architecture.num_classes=10", "has 100 classes"),
         ("topology.layers_per_stage=[4,4]", "has 9 blocks"),
         ("data.train=null", "data.train is not set"),
+        ("architecture.model=resnet18 topology.micro_batch_size=1", "to one pixel"),
     ],
 )
 def test_mistakes_are_named(cifar, override, message):
     with pytest.raises(UserError, match=message):
-        image_classifier.prepared(config_of(cifar, override))
+        image_classifier.prepared(config_of(cifar, *override.split()))
+
+
+def test_the_parent_of_a_dataset_is_refused(tmp_path):
+    class_folders(tmp_path / "images")
+    with pytest.raises(UserError, match="only one class"):
+        image_classifier.prepared(config_of(tmp_path))
+
+
+def test_its_defaults_stand_in_the_resolved_config(cifar):
+    trainer = Config.from_dict(config_of(cifar, "trainer.save_dir=a").to_dict()).trainer
+    assert (trainer.eval_interval_epochs, trainer.best_metric) == (1, "accuracy")
 
 
 def test_a_plan_offers_only_layouts_that_can_run(cifar):
-    changed = ["topology.global_batch_size=8", "training.batch_norm_group=4"]
+    changed = [
+        "topology.global_batch_size=8",
+        "training.batch_norm_group=4",
+        "architecture.model=resnet18_v2",
+    ]
     plan = make_plan(config_of(cifar, *changed, name=NAMES[1]), 2, "h100", None)
     layouts = [prediction.layout for prediction in plan.ranking.fitting]
     assert {layout.zero_stage for layout in layouts} == {0, 1}
     assert {(layout.micro_batch, layout.data) for layout in layouts} == {(2, 2), (4, 2), (4, 1)}
-    assert {sum(layout.layers_per_stage) for layout in layouts} == {9}
+    assert {sum(layout.layers_per_stage) for layout in layouts} == {8}
+    assert all(("data_parallel_size" in plan.changes(each)) == (each.data == 1) for each in layouts)

@@ -1,13 +1,15 @@
 import random
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from megatrain.config import Config
 from megatrain.config.workloads.images import ImageData
 from megatrain.errors import UserError
-from megatrain.workloads.files import DamagedFile
+from megatrain.workloads.files import Damage, DamagedFile
 from megatrain.workloads.images import geometry, sources
 from megatrain.workloads.images.decoding import decode
 from tests.workloads.pictures import cifar_file, class_folders
@@ -43,7 +45,7 @@ def test_another_file_is_not_taken_for_cifar(tmp_path, content):
 
 
 def test_folders_as_people_leave_them(tmp_path):
-    train, validation = class_folders(tmp_path / "train"), tmp_path / "val"
+    train, validation = class_folders(tmp_path / "Training"), tmp_path / "Test"
     class_folders(validation, 1, ["red"])
     for root, form in (train, "NFC"), (validation, "NFD"):
         (root / "red").rename(root / unicodedata.normalize(form, "é x"))
@@ -64,8 +66,9 @@ def test_folders_as_people_leave_them(tmp_path):
     assert held.labels.tolist() == [1]
     with pytest.raises(UserError, match="class 'blue', which data.train lacks"):
         images.relabel(["é x"])
-    with pytest.raises(UserError, match="a folder of its own"):
-        open_images(train / "é x", "train")
+    assert open_images(train / "é x", "train").classes == ["é x"]
+    with pytest.raises(UserError, match="is not CIFAR-100"):
+        open_images(train, "train", "coarse")
 
 
 @pytest.mark.parametrize(
@@ -99,6 +102,18 @@ def test_a_file_that_is_cut_short_is_named(tmp_path, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(DamagedFile, match="my photo cannot be read"):
         decode(str(path), "my photo")
+
+
+def test_a_run_of_damaged_files_is_not_taken_for_a_large_share():
+    def read(index):
+        if index < 200:
+            raise DamagedFile(index, "it is empty")
+        return index
+
+    config = Config.from_file(Path(__file__).parents[2] / "configs/cifar100.yml")
+    assert Damage(config, 10**6, shuffled=True).first_whole(read, 0) >= 200
+    in_order = Damage(config, 10**6)
+    assert [in_order.attempt(read, index) for index in range(201)] == [None] * 200 + [200]
 
 
 def test_a_padded_crop_shifts_by_up_to_four_pixels_each_way():

@@ -13,6 +13,7 @@ from pydantic import (
 
 from megatrain.config.section import Section
 from megatrain.config.workloads.images import ImageData, ResNetName, Share, check_resnet
+from megatrain.config.workloads.schema import WorkloadSchema
 from megatrain.config.workloads.transformer import Rate
 from megatrain.errors import UserError
 
@@ -167,3 +168,11 @@ def check_byol(config: Any) -> None:
         raise UserError(
             "BYOL's batch norm needs 2 images or more. Raise topology.micro_batch_size."
         )
+
+
+def _target_network(config: Any) -> dict[str, Any]:
+    ema = {"params": ["backbone.*", "projector.*"], "own_buffers": True}
+    return {} if config.training.ema.decay is None else {"training": {"ema": ema}}
+
+
+SCHEMA = WorkloadSchema(ByolArchitecture, ByolData, check_byol, _target_network)

@@ -16,6 +16,7 @@ from pydantic import (
 
 from megatrain.config.section import Section
 from megatrain.config.workloads.images import Share
+from megatrain.config.workloads.schema import WorkloadSchema
 from megatrain.config.workloads.transformer import Rate, divisors
 from megatrain.errors import UserError
 
@@ -289,3 +290,14 @@ def check_data2vec(config: Any) -> None:
             f"topology.layers_per_stage {list(split)} adds up to {sum(split)}, but prenet_depth "
             f"and depth make {blocks} blocks. Place each once, or set layers_per_stage to null."
         )
+
+
+def _teacher(config: Any) -> dict[str, Any]:
+    shape, parts = config.architecture, ["relative_positional_encoder.*", "context_encoder.*"]
+    parts += ["alibi_scale"] * shape.use_alibi_encoder
+    parts += ["local_encoder.*", "project_features.*"] * shape.ema_local_encoder
+    own = ["blocks.*", *(f"{AUDIO}.{part}" for part in parts if not shape.ema_encoder_only)]
+    return {"training": {"ema": {"params": own, "log_norms": True}}}
+
+
+SCHEMA = WorkloadSchema(Data2VecArchitecture, SpeechData, check_data2vec, _teacher)

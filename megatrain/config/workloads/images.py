@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from megatrain.config.section import Section
+from megatrain.config.workloads.schema import WorkloadSchema
 from megatrain.config.workloads.transformer import Rate
 from megatrain.errors import UserError
 
@@ -125,3 +126,16 @@ def check_resnet(config: Any, name: str) -> None:
 
 def check_classifier(config: Any) -> None:
     check_resnet(config, config.architecture.model)
+
+
+def _evaluating_each_epoch(config: Any) -> dict[str, Any]:
+    if config.data.validation is None:
+        return {}
+    epochs = None if config.trainer.eval_interval else 1
+    best = "accuracy" if config.trainer.save_dir else None
+    return {"trainer": {"eval_interval_epochs": epochs, "best_metric": best}}
+
+
+SCHEMA = WorkloadSchema(
+    ClassifierArchitecture, ClassifierData, check_classifier, _evaluating_each_epoch
+)

@@ -15,3 +15,6 @@ class WorkloadSchema:
     data: type[Section]
     check: Callable[[Any], None]
     """Given the whole `Config`, raises `UserError` for a layout that the model cannot take."""
+
+    defaults: Callable[[Any], dict[str, Any]] | None = None
+    """Given the whole `Config`, the workload's own defaults for the sections that all share."""

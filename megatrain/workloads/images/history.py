@@ -15,13 +15,14 @@ log = logging.getLogger("megatrain")
 class History:
     """A callback, and state to register. `training` and `validation` hold [epoch, accuracy]."""
 
-    def __init__(self) -> None:
+    def __init__(self, samples: int) -> None:
+        self._samples = samples
         self.training: list[list[float]] = []
         self.validation: list[list[float]] = []
         self.epoch, self.total, self.steps = 0, 0.0, 0
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return {key: value for key, value in vars(self).items() if key != "_samples"}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -36,9 +37,9 @@ class History:
             self.epoch, self.total, self.steps = epoch, 0.0, 0
 
     def on_evaluate(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        # After a resume, the last evaluation may come again.
-        earlier = [point for point in self.validation if point[0] < self.epoch]
-        self.validation = [*earlier, [self.epoch, metrics["accuracy"]]]
+        now = self.epoch + trainer.engine.data_position.samples / self._samples
+        earlier = [point for point in self.validation if point[0] < now]  # A resume may repeat one.
+        self.validation = [*earlier, [now, metrics["accuracy"]]]
         self.on_end(trainer)
 
     def on_end(self, trainer: Trainer) -> None:

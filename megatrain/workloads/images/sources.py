@@ -27,7 +27,10 @@ _CIFAR_FILES = {
     "train": ("train.bin", "data_batch_*.bin"),
     "validation": ("test.bin", "test_batch.bin"),
 }
-_SPLIT_FOLDERS = {"train": ("train",), "validation": ("validation", "val", "valid", "test")}
+_SPLIT_FOLDERS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "val", "valid", "test", "testing"),
+}
 
 
 class Images(ABC):
@@ -35,6 +38,7 @@ class Images(ABC):
 
     classes: list[str]
     labels: np.ndarray
+    origin: object  # Equal for two sets of the same files.
     statistics = IMAGENET
     size: int | None = None
 
@@ -83,6 +87,7 @@ class Cifar(Images):
                 "bytes; it may be cut short. Name a file of the dataset's binary version, or a "
                 "folder with a folder of images for each class."
             )
+        self.origin = [file.resolve() for file in files]
         column = 0 if labels == "coarse" else len(limits) - 1
         self.labels = records[:, column].astype(np.int64)
         self.classes = list(map(str, range(limits[column])))
@@ -99,9 +104,10 @@ class Folders(Images):
             import PIL  # noqa: F401
         folders = sorted(p for p in root.iterdir() if p.is_dir() and not is_hidden(p.name))
         found = [(file, each.name) for each in folders for file in files_under(each, ENDINGS)]
-        if not found:
+        self.origin = root.resolve()
+        if not (found := found or [(file, root.name) for file in files_under(root, ENDINGS)]):
             raise UserError(
-                f"{key}: {root} has no CIFAR files, and no folders with images. Put each class's "
+                f"{key}: {root} has no CIFAR files, and no images. Put each class's "
                 f"images in a folder of its own, such as {root / 'cats' / '1.jpg'}."
             )
         self._files = [file for file, _ in found]
@@ -117,7 +123,7 @@ class Blobs(Images):
     def __init__(self, url: str, key: str, cache: Path | None) -> None:
         with needing_extra("Reading image files", "pillow"):
             import PIL  # noqa: F401
-        self._bucket = Bucket(url, cache)
+        self._bucket, self.origin = Bucket(url, cache), url
         try:
             lines = [line.strip() for line in self._bucket.lines(url)]
         except FileNotFoundError:
@@ -147,24 +153,36 @@ class Blobs(Images):
 
 def open_images(data: ImageData, split: str) -> Images:
     """`split` is `train` or `validation`. It also picks from a folder that holds both."""
-    key, path, labels = f"data.{split}", getattr(data, split), data.labels
+    key, path = f"data.{split}", getattr(data, split)
     if path is None:
         raise UserError(
             f"{key} is not set. Name the folder of CIFAR's binary version, or a folder with one "
             "folder of images for each class."
         )
-    if isinstance(path, str):
-        return Blobs(path, key, data.cache_dir)
+    images = (
+        Blobs(path, key, data.cache_dir) if isinstance(path, str) else _local(path, split, data)
+    )
+    if data.labels == "coarse" and images.statistics != CIFAR_100:
+        raise UserError(f"data.labels is coarse, but {key} is not CIFAR-100. Leave the key out.")
+    return images
+
+
+def _local(path: Path, split: str, data: ImageData) -> Images:
+    key = f"data.{split}"
     if not path.exists():
         raise UserError(f"{key}: {path} does not exist. Check the path.")
     if not path.is_dir():
-        return Cifar([path], key, labels)
+        return Cifar([path], key, data.labels)
     for pattern in _CIFAR_FILES[split]:
         if files := sorted(path.glob(pattern)):
-            return Cifar(files, key, labels)
-    if (path / "train").is_dir() and any(each.is_dir() for each in (path / "train").iterdir()):
-        for name in _SPLIT_FOLDERS[split]:
-            if (path / name).is_dir():
-                return Folders(path / name, key)
+            return Cifar(files, key, data.labels)
+    folders = {each.name.lower(): each for each in sorted(path.iterdir()) if each.is_dir()}
+    found = {
+        kind: [folders[n] for n in names if n in folders] for kind, names in _SPLIT_FOLDERS.items()
+    }
+    # A class may be called "train" too, but has no folders in it, and no "test" beside it.
+    if not any(found["validation"] or next(each.glob("*/*"), None) for each in found["train"]):
+        return Folders(path, key)
+    if not found[split]:
         raise UserError(f"{key}: {path} has a folder train, but none called val. Name the folder.")
-    return Folders(path, key)
+    return Folders(found[split][0], key)

@@ -34,7 +34,7 @@ class Views:
         self, images: Images, indices: Sequence[int], config: Config, views: Sequence[View] = ()
     ) -> None:
         self.images, self._indices, self._views, data = images, indices, views, config.data
-        self._damage, self._size = Damage(config, len(indices)), data.image_size
+        self._damage, self._size = Damage(config, len(indices), bool(views)), data.image_size
         usual = self._size if self._size <= 64 else round(self._size * 8 / 7)
         self._edge = data.resize_short_edge or usual
         self._statistics = data.mean or images.statistics[0], data.std or images.statistics[1]

@@ -57,7 +57,7 @@ class Batches:
         self._recordings, data = Recordings(config, split), config.data
         self._shape, self._seed = config.architecture, config.trainer.seed
         self._sizes = self._recordings.lengths.clip(max=min(data.max_sample_size, data.max_tokens))
-        self._damage = Damage(config, len(self._sizes))
+        self._damage = Damage(config, len(self._sizes), shuffled=split == "train")
         falling, self._starts = np.sort(self._sizes)[::-1], [0]
         while (start := self._starts[-1]) < len(falling):
             fit = min(data.max_tokens // int(falling[start]), len(falling) - start)
