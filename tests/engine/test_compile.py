@@ -45,8 +45,8 @@ def test_all_blocks_share_a_compilation(pool, layout):
     assert 1 <= check(pool, Case(), **layout)[1] <= 2
 
 
-def test_split_layers_run_between_the_compiled_parts(pool):
-    assert check(pool, Case(shard=PLAN), tensor=2)[1] >= 1
+def test_split_layers_run_between_the_compiled_parts_on_stages(pool):
+    assert check(pool, Case(shard=PLAN), tensor=2, pipe=2)[1] >= 1
 
 
 def test_a_compiled_block_still_logs(pool):
