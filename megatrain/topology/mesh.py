@@ -3,6 +3,7 @@
 import atexit
 import os
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -35,6 +36,9 @@ class Topology:
         self.pipe, self.data, self.tensor = (self._along(axis, self._mesh) for axis in _AXES)
         self._among_stages: dict[tuple[int, ...], Group] = {}
         self.norm = Group([rank])
+        if self.world_size > 1:
+            atexit.unregister(_let_gloo_finish)
+            atexit.register(_let_gloo_finish)
 
     @classmethod
     def join(
@@ -133,6 +137,11 @@ def _keep_gloo_from_preempting() -> None:
         with suppress(OSError):
             if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
                 os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+def _let_gloo_finish() -> None:
+    """Its threads free the last collective's tensors, and abort if Python has begun to end."""
+    time.sleep(0.1)
 
 
 def world_size() -> int:
