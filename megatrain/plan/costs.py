@@ -1,7 +1,7 @@
 """The cost of each part of the model, for the sizes that the search will ask about."""
 
+import itertools
 import math
-import statistics
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,8 +20,8 @@ from megatrain.plan.machine import Cluster, Machine
 from megatrain.plan.probe import AFTER, BEFORE, PHASES, Probe, Tally
 from megatrain.topology import Group, Topology
 
-_REPEATS = 5
-_PATIENCE_SECONDS = 3.0  # Once a micro-batch takes this long to measure, larger ones are scaled.
+_REPEATS = 7
+_PATIENCE_SECONDS = 1.0  # Once a micro-batch takes this long to count, larger ones are scaled.
 _CPU = torch.device("cpu")
 
 
@@ -53,6 +53,13 @@ class Variant(NamedTuple):
     sequence_parallel: bool
     recompute_attention: bool
     micro_batch: int
+
+
+class _Trial(NamedTuple):
+    probe: Probe
+    batch: Any
+    counts: Tally
+    runs: list[Tally]
 
 
 @dataclass
@@ -120,6 +127,7 @@ def measured(
 ) -> Costs:
     """Collective: all ranks work at once, since they will share caches and memory in the run."""
     costs, ranks = Costs(), world.world_size
+    trials: dict[Variant, _Trial] = {}
     for size, by_sequence in _splits(sizes):
         real = ranks % size == 0
         group = Topology.join(size, 1, ranks // size).tensor if real else PretendedGroup(size)
@@ -128,25 +136,31 @@ def measured(
             if (batch := job.batch(samples)) is None:
                 continue
             start = time.perf_counter()
-            plain = _table(job, config, probe, machine, _timed(probe, batch, False), 1.0)
-            costs.tables[Variant(size, by_sequence, False, samples)] = plain
-            if probe.path.attends:
-                lean = np.array(_table(job, config, probe, machine, _timed(probe, batch, True), 1))
-                lean[:, :3] = np.maximum(lean, plain)[:, :3]  # It seems faster only by noise.
-                costs.tables[Variant(size, by_sequence, True, samples)] = lean.tolist()
+            for lean in (False, True):
+                if probe.path.attends or not lean:
+                    trial = _Trial(probe, batch, probe.run(batch, lean, counted=True), [])
+                    trials[Variant(size, by_sequence, lean, samples)] = trial
             if max(world.world.all_gather_json(time.perf_counter() - start)) > _PATIENCE_SECONDS:
                 break
         costs.depends_on_batch |= probe.path.depends_on_batch
+    # In turns, so that a machine whose speed drifts favours no variant.
+    for turn, (variant, trial) in itertools.product(range(_REPEATS), trials.items()):
+        if not (variant.recompute_attention and turn % 3):
+            trial.runs.append(trial.probe.run(trial.batch, variant.recompute_attention, False))
+    for variant, (probe, _, tally, runs) in trials.items():
+        own = [[run[key]["seconds"] for key in tally] for run in runs]
+        # Ranks wait for each other, so each turn counts as its slowest rank had it.
+        slowest = [
+            max(turn, key=sum) for turn in zip(*world.world.all_gather_json(own), strict=True)
+        ]
+        for account, seconds in zip(tally.values(), np.mean(slowest, 0), strict=True):
+            account["seconds"] = seconds
+        table = np.array(_table(job, config, probe, machine, tally, 1.0))
+        if variant.recompute_attention:  # It seems faster only by noise.
+            plain = costs.tables[variant._replace(recompute_attention=False)]
+            table[:, :3] = np.maximum(table, plain)[:, :3]
+        costs.tables[variant] = table.tolist()
     return costs
-
-
-def _timed(probe: Probe, batch: Any, recompute_attention: bool) -> Tally:
-    tally = probe.run(batch, recompute_attention, counted=True)
-    repeats = range(1 if recompute_attention else _REPEATS)
-    runs = [probe.run(batch, recompute_attention, counted=False) for _ in repeats]
-    for key, account in tally.items():
-        account["seconds"] = statistics.median(run[key]["seconds"] for run in runs)
-    return tally
 
 
 def _splits(sizes: Sequence[int]) -> list[tuple[int, bool]]:
