@@ -2,11 +2,11 @@
 
 import math
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
-from megatrain.config.section import Section
+from megatrain.config.section import Patterns, Section
 from megatrain.errors import UserError
 
 Decay = Annotated[float, Field(ge=0, le=1)]
@@ -27,7 +27,7 @@ class EmaConfig(Section):
     anneal_steps: PositiveInt | None = None
     """The updates that this takes. Default: the run's length."""
 
-    params: tuple[str, ...] = Field(default=("*",), min_length=1)
+    params: Patterns = Field(default=("*",), min_length=1)
     """Patterns of the parameters to average. The teacher shares the others with its student."""
 
     own_buffers: bool = False
@@ -56,11 +56,6 @@ class EmaConfig(Section):
         done = min(updates / max(length, 1), 1)
         left = (1 + math.cos(math.pi * done)) / 2 if self.anneal_style == "cosine" else 1 - done
         return self.final_decay + (self.decay - self.final_decay) * left
-
-    @field_validator("params", mode="before")
-    @classmethod
-    def _one_pattern_is_a_list(cls, given: Any) -> Any:
-        return (given,) if isinstance(given, str) else given
 
     @model_validator(mode="after")
     def _settings_have_an_effect(self) -> "EmaConfig":

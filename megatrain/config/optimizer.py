@@ -9,13 +9,12 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
 from megatrain.config.compression import CompressionConfig
 from megatrain.config.scheduler import SchedulerConfig
-from megatrain.config.section import Section
+from megatrain.config.section import Patterns, Section
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Method = Literal["adamw", "sgd", "lamb", "lars", "muon"]
@@ -99,7 +98,7 @@ class GroupConfig(Section):
 
     ALIASES = {"scheduler": "learning_rate_scheduler"}
 
-    params: tuple[str, ...] = Field(min_length=1)
+    params: Patterns = Field(min_length=1)
     """Patterns of parameter names, such as `*.bias`."""
 
     learning_rate: NonNegativeFloat | None = None
@@ -113,11 +112,6 @@ class GroupConfig(Section):
 
     method: Method | None = None
     """The group's update rule. Default: the run's."""
-
-    @field_validator("params", mode="before")
-    @classmethod
-    def _one_pattern_is_a_list(cls, given: Any) -> Any:
-        return (given,) if isinstance(given, str) else given
 
     @model_validator(mode="after")
     def _has_one_rate(self) -> "GroupConfig":

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from megatrain.errors import UserError
 from megatrain.formats.translation import Translation
 
 _CURVE = "learning_rate_scheduler.learning_rate"
@@ -63,9 +62,7 @@ def translate(
     document: Mapping[str, Any], preset: str | None, changes: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
     """A native config, and notes. `changes` is what the user will lay over it."""
-    if preset is not None:
-        raise UserError("this file has no presets. Leave --preset out.")
-    job = Translation(document, changes)
+    job = Translation.without_presets(document, preset, changes)
     job.take("entrypoint", Literal["model_def:BYOLTrial"])
     for key, value in _FIXED.items():
         job.put(key, value)

@@ -10,7 +10,6 @@ from typing import Any
 from pydantic import NonNegativeInt, PositiveInt
 
 from megatrain.config.workloads.data2vec import Data2VecArchitecture
-from megatrain.errors import UserError
 from megatrain.formats import fairseq_optimizer
 from megatrain.formats.translation import Translation
 
@@ -89,9 +88,7 @@ def translate(
     document: Mapping[str, Any], preset: str | None, changes: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
     """A native config, and notes. `changes` is what the user will lay over it."""
-    if preset is not None:
-        raise UserError("this file has no presets. Leave --preset out.")
-    job = Translation(document, changes)
+    job = Translation.without_presets(document, preset, changes)
     _look_up(job)
     job.left.setdefault("task.precompute_mask_config", None)  # Whether it is there, {} or null.
     job.put("workload", "data2vec")

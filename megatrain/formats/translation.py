@@ -23,6 +23,14 @@ class Translation:
         self._ours = dict(_flattened(ours))
         self._refusals: list[str] = []
 
+    @classmethod
+    def without_presets(
+        cls, theirs: Mapping[str, Any], preset: str | None, ours: Mapping[str, Any]
+    ) -> "Translation":
+        if preset is not None:
+            raise UserError("this file has no presets. Leave --preset out.")
+        return cls(theirs, ours)
+
     def take(self, key: str, kind: Any, default: Any = None) -> Any:
         """Their value as a `kind`: `default` if it is absent, and None if it is "auto"."""
         self.asked.add(key)
