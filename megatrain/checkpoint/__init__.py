@@ -5,7 +5,7 @@ Everything here works on `Piece`s, boxes of whole tensors, and knows nothing of 
 
 from megatrain.checkpoint.errors import CheckpointError
 from megatrain.checkpoint.export import export_checkpoint
-from megatrain.checkpoint.pretrained import fill_from_safetensors, open_safetensors
+from megatrain.checkpoint.pretrained import open_safetensors
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.retention import Retention
 from megatrain.checkpoint.saver import Progress, Saver
@@ -23,6 +23,5 @@ __all__ = [
     "Snapshot",
     "Source",
     "export_checkpoint",
-    "fill_from_safetensors",
     "open_safetensors",
 ]

@@ -2,14 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from megatrain.checkpoint.boxes import Box, cut
 from megatrain.checkpoint.errors import CheckpointError, DamagedError
 from megatrain.checkpoint.source import Source, StoredBox
 from megatrain.checkpoint.tensorfile import TensorType, read_header
-from megatrain.topology import Piece
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -35,11 +34,6 @@ def open_safetensors(path: str | os.PathLike[str]) -> Source:
             "Give a safetensors file, or a folder of them."
         ) from error
     return Source(path, types, boxes)
-
-
-def fill_from_safetensors(path: str | os.PathLike[str], pieces: Iterable[Piece]) -> None:
-    """Overwrite `pieces` in place, reading only the rows that they cover."""
-    open_safetensors(path).fill(pieces)
 
 
 def is_plain_name(name: object) -> bool:

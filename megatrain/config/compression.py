@@ -1,21 +1,23 @@
 """Lossy forms for the gradients that replicas exchange."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megatrain.config.section import Section
 
+Method = Literal["none", "onebit", "topk", "randomk", "dithering"]
+NAMES = set(get_args(Method)) - {"none"}
+
 _NEED_K = {"topk", "randomk", "dithering"}
-_COMPRESSORS = {"onebit", *_NEED_K}
 _READ_BY = {
     "scaling": {"onebit"},
     "k": _NEED_K,
     "seed": {"randomk", "dithering"},
     "partition": {"dithering"},
     "normalize": {"dithering"},
-    "error_feedback": _COMPRESSORS,
-    "nesterov": _COMPRESSORS,
+    "error_feedback": NAMES,
+    "nesterov": NAMES,
 }
 _MOST_LEVELS = {"linear": 2**20, "natural": 21}
 
@@ -23,7 +25,7 @@ _MOST_LEVELS = {"linear": 2**20, "natural": 21}
 class CompressionConfig(Section):
     """Lossy forms for the gradients that replicas exchange. They change the run."""
 
-    method: Literal["none", "onebit", "topk", "randomk", "dithering"] = "none"
+    method: Method = "none"
     """How large tensors' gradients are compressed."""
 
     precision: Literal["float16", "bfloat16"] | None = None

@@ -1,13 +1,19 @@
 """The layout of a run, and its batch sizes."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from megatrain.config.section import Section
 from megatrain.config.sizes import SIZE_KEYS, derive_sizes
 from megatrain.errors import UserError
+from megatrain.schedule import SCHEDULES
+
+if TYPE_CHECKING:
+    ScheduleName = str
+else:
+    ScheduleName = Literal[tuple(SCHEDULES)]
 
 
 class TopologyConfig(Section):
@@ -43,9 +49,7 @@ class TopologyConfig(Section):
     layers_per_stage: tuple[NonNegativeInt, ...] | None = Field(default=None, min_length=1)
     """Blocks on each stage; zeros are allowed. Default: balanced by cost."""
 
-    pipe_schedule: (
-        Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zero_bubble_v"] | None
-    ) = None
+    pipe_schedule: ScheduleName | None = None
     """The order of the pipeline's work. Default: the engine's choice."""
 
     chunks_per_stage: PositiveInt | None = None

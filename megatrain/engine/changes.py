@@ -21,7 +21,6 @@ _MATHS = (
 )
 # These lie in the sections above, but decide only speed and memory.
 _LAYOUT = (
-    "optimizer.zero",
     "optimizer.zero_stage",
     "optimizer.allreduce_bucket_size",
     "optimizer.offload",

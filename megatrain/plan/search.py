@@ -9,6 +9,7 @@ import numpy as np
 
 from megatrain import schedule
 from megatrain.config import Config
+from megatrain.config.workloads import WORKLOADS
 from megatrain.plan.costs import Costs, Variant
 from megatrain.plan.machine import Machine
 from megatrain.plan.prediction import Layout, Prediction, Predictor
@@ -30,7 +31,7 @@ class Ranking(NamedTuple):
 
 
 def micro_batch_sizes(config: Config) -> list[int]:
-    if config.workload == "data2vec":  # Its samples are ready micro-batches.
+    if config.workload and WORKLOADS[config.workload].fills_micro_batches:
         return [1]
     batch = config.topology.global_batch_size
     powers = (2**n for n in range(batch.bit_length()))

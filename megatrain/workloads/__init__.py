@@ -1,20 +1,15 @@
-"""Ready jobs: a model, its data, its loss and its metrics."""
+"""Ready jobs: a model, its data, its loss and its metrics.
+
+Each name in `WORKLOADS` has a module here, with `_` for `-`, that has `run` and `sample`.
+"""
 
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from megatrain.config import Config
+from megatrain.config.workloads import WORKLOADS
 from megatrain.errors import UserError
-
-# Each module has `run` and `sample`; its config sections are in `megatrain.config.workloads`.
-_MODULES = {
-    "bert-mlm": "bert_mlm",
-    "bert-squad": "bert_squad",
-    "gpt": "gpt",
-    "image-classifier": "image_classifier",
-    "byol": "byol",
-    "data2vec": "data2vec",
-}
 
 
 def run(config: Config) -> None:
@@ -22,13 +17,17 @@ def run(config: Config) -> None:
     from megatrain.trainer import log_to_console  # Not above: `prepare` needs no torch.
 
     if config.workload is None:
-        raise UserError(f"The config names no workload. Set it to one of {', '.join(_MODULES)}.")
+        raise UserError(f"The config names no workload. Set it to one of {', '.join(WORKLOADS)}.")
     log_to_console(config.logger, config.topology.global_rank or 0)
-    import_module(f"{__name__}.{_MODULES[config.workload]}").run(config)
+    _module(config).run(config)
 
 
 def sample(config: Config, blocks: int) -> Any:
     """For planning, with no data read: the model, with at most `blocks` blocks if they are alike;
     the real number of them; the loss; and a function that gives a micro-batch of n made-up samples.
     """
-    return import_module(f"{__name__}.{_MODULES[str(config.workload)]}").sample(config, blocks)
+    return _module(config).sample(config, blocks)
+
+
+def _module(config: Config) -> ModuleType:
+    return import_module(f"{__name__}.{str(config.workload).replace('-', '_')}")

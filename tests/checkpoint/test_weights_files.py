@@ -12,7 +12,6 @@ from megatrain.checkpoint import (
     boxes,
     export,
     export_checkpoint,
-    fill_from_safetensors,
     open_safetensors,
     source,
 )
@@ -33,7 +32,7 @@ def test_only_the_needed_rows_are_read_and_cast(tmp_path, monkeypatch):
     reads, read = [], source._read
     monkeypatch.setattr(source, "_read", lambda *a: (reads.append(len(a[2])), read(*a)))
     piece = Piece("w", (100, 10), (20, 5), torch.zeros(4, 5))
-    fill_from_safetensors(tmp_path, [piece])
+    open_safetensors(tmp_path).fill([piece])
     assert torch.equal(piece.tensor, whole[20:24, 5:].float())
     assert reads == [4 * 10 * 2]
 
@@ -63,9 +62,9 @@ def test_wrong_weights_are_named(tmp_path):
         open_safetensors(tmp_path)
     save_file(weights(), path)
     with pytest.raises(CheckpointError, match="has no tensor x"):
-        fill_from_safetensors(path, [Piece("x", (3,), (0,), torch.zeros(3))])
+        open_safetensors(path).fill([Piece("x", (3,), (0,), torch.zeros(3))])
     with pytest.raises(CheckpointError, match=r"b has shape \[3\] in .* but \[4\] here"):
-        fill_from_safetensors(path, [Piece("b", (4,), (0,), torch.zeros(3))])
+        open_safetensors(path).fill([Piece("b", (4,), (0,), torch.zeros(3))])
     for data in path.read_bytes()[:-1], b"", b"version https://git-lfs.github.com/spec/v1\n":
         path.write_bytes(data)
         with pytest.raises(CheckpointError, match="model.safetensors is .*damaged"):

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megatrain.config.section import Section
+from megatrain.config.workloads.schema import WorkloadSchema
 from megatrain.config.workloads.text import TextData
 from megatrain.config.workloads.transformer import Rate, check_sizes
 from megatrain.errors import UserError
@@ -137,3 +138,37 @@ def check_bert(config: Any, settings: Mapping[str, Any] | None = None) -> None:
     check_sizes(config, settings)
     if isinstance(config.data, SquadData) and settings.get("type_vocab_size", 2) < 2:
         raise UserError("architecture.type_vocab_size is 1, but question and context need 2.")
+
+
+MASKED_WORDS = WorkloadSchema(
+    BertArchitecture,
+    MaskedWordData,
+    check_bert,
+    starter={
+        "architecture": {
+            "pretrained": None,
+            "vocab_size": 1200,
+            "hidden_size": 128,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "dropout": 0.0,
+            "initializer_range": 0.07,
+        },
+        "data": {"train": None, "sequence_length": 16, "mask_probability": 0.25},
+        "topology": {"global_batch_size": 128, "micro_batch_size": 32},
+        "learning_rate_scheduler": {"learning_rate": 0.003, "learning_rate_decay_style": "wsd"},
+        "trainer": {"train_iterations": 450},
+    },
+)
+SQUAD = WorkloadSchema(
+    BertArchitecture,
+    SquadData,
+    check_bert,
+    starter={
+        "architecture": {"pretrained": "google-bert/bert-base-uncased"},
+        "data": {"train": "train-v1.1.json", "validation": None, "sequence_length": 384},
+        "topology": {"global_batch_size": 32, "micro_batch_size": 2},
+        "learning_rate_scheduler": {"learning_rate": 5e-5, "learning_rate_decay_style": "linear"},
+        "trainer": {"train_epochs": 2},
+    },
+)

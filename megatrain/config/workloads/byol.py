@@ -175,4 +175,21 @@ def _target_network(config: Any) -> dict[str, Any]:
     return {} if config.training.ema.decay is None else {"training": {"ema": ema}}
 
 
-SCHEMA = WorkloadSchema(ByolArchitecture, ByolData, check_byol, _target_network)
+SCHEMA = WorkloadSchema(
+    ByolArchitecture,
+    ByolData,
+    check_byol,
+    starter={
+        "architecture": {"backbone": "resnet18", "hidden_size": 1024, "projection_size": 128},
+        "data": {"train": "images", "image_size": 96},
+        "topology": {"global_batch_size": 128, "micro_batch_size": 32},
+        "optimizer": {"method": "lars", "lars_form": "byol", "gradient_clipping": 0},
+        "learning_rate_scheduler": {"learning_rate": 1, "learning_rate_base_batch_size": 256},
+        "training": {
+            "weight_decay": 1e-6,
+            "ema": {"decay": 0.99, "final_decay": 1, "anneal_style": "cosine"},
+        },
+        "trainer": {"train_epochs": 100},
+    },
+    defaults=_target_network,
+)

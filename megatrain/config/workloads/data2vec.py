@@ -57,7 +57,7 @@ def _layers_in(given: Any) -> Any:
 
 Convolutions = Annotated[
     tuple[tuple[PositiveInt, PositiveInt, PositiveInt], ...],
-    BeforeValidator(_layers_in),
+    BeforeValidator(_layers_in, json_schema_input_type=str | list[tuple[int, int, int]]),
     Field(min_length=1, max_length=_MOST_LAYERS),
 ]
 
@@ -300,4 +300,18 @@ def _teacher(config: Any) -> dict[str, Any]:
     return {"training": {"ema": {"params": own, "log_norms": True}}}
 
 
-SCHEMA = WorkloadSchema(Data2VecArchitecture, SpeechData, check_data2vec, _teacher)
+SCHEMA = WorkloadSchema(
+    Data2VecArchitecture,
+    SpeechData,
+    check_data2vec,
+    starter={
+        "architecture": {"embed_dim": 256, "num_heads": 4, "depth": 4, "average_top_k_layers": 4},
+        "data": {"train": "recordings", "resample": False, "max_tokens": 320_000},
+        "topology": {"global_batch_size": 4, "micro_batch_size": 1},
+        "learning_rate_scheduler": {"learning_rate": 5e-4},
+        "training": {"ema": {"decay": 0.99, "final_decay": 0.999}},
+        "trainer": {"train_iterations": 10_000},
+    },
+    defaults=_teacher,
+    fills_micro_batches=True,
+)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megatrain.config.section import Section
+from megatrain.config.workloads.schema import WorkloadSchema
 from megatrain.config.workloads.text import TextData
 from megatrain.config.workloads.transformer import Rate, check_sizes, divisors
 from megatrain.errors import UserError
@@ -179,3 +180,23 @@ def check_gpt(config: Any, settings: Mapping[str, Any] | None = None) -> None:
             f"architecture.num_key_value_heads does not divide the {heads} attention heads. "
             f"Set it to one of {divisors(heads)}."
         )
+
+
+SCHEMA = WorkloadSchema(
+    GptArchitecture,
+    GptData,
+    check_gpt,
+    starter={
+        "architecture": {
+            "pretrained": None,
+            "vocab_size": 512,
+            "hidden_size": 192,
+            "num_hidden_layers": 4,
+            "num_attention_heads": 6,
+        },
+        "data": {"train": None, "validation_fraction": 0.1, "sequence_length": 128},
+        "topology": {"global_batch_size": 16, "micro_batch_size": 4},
+        "learning_rate_scheduler": {"learning_rate": 0.002},
+        "trainer": {"train_iterations": 500, "eval_interval": 100},
+    },
+)

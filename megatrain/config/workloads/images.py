@@ -137,5 +137,15 @@ def _evaluating_each_epoch(config: Any) -> dict[str, Any]:
 
 
 SCHEMA = WorkloadSchema(
-    ClassifierArchitecture, ClassifierData, check_classifier, _evaluating_each_epoch
+    ClassifierArchitecture,
+    ClassifierData,
+    check_classifier,
+    starter={
+        "architecture": {"model": "cifar_resnet20_v2"},
+        "data": {"train": "images", "validation": None, "image_size": 32},
+        "topology": {"global_batch_size": 64, "micro_batch_size": 32},
+        "learning_rate_scheduler": {"learning_rate": 0.003},
+        "trainer": {"train_epochs": 20},
+    },
+    defaults=_evaluating_each_epoch,
 )

@@ -16,5 +16,11 @@ class WorkloadSchema:
     check: Callable[[Any], None]
     """Given the whole `Config`, raises `UserError` for a layout that the model cannot take."""
 
+    starter: dict[str, dict[str, Any]]
+    """The sections of the small run that `megatrain init` writes."""
+
     defaults: Callable[[Any], dict[str, Any]] | None = None
     """Given the whole `Config`, the workload's own defaults for the sections that all share."""
+
+    fills_micro_batches: bool = False
+    """Each of its samples is a ready micro-batch, so that a planner may not change their size."""

@@ -40,7 +40,9 @@ def _weighted_alike(sources: tuple[TextSource, ...]) -> tuple[TextSource, ...]:
 
 
 Texts = Annotated[
-    tuple[TextSource, ...], BeforeValidator(_as_sources), AfterValidator(_weighted_alike)
+    tuple[TextSource, ...],
+    BeforeValidator(_as_sources, json_schema_input_type=str | TextSource | list[str | TextSource]),
+    AfterValidator(_weighted_alike),
 ]
 
 

@@ -1,15 +1,11 @@
-"""The compressors, by their names in `optimizer.compression.method`."""
+"""The compressors. Each name that `optimizer.compression.method` takes has a module here."""
 
+from megatrain.config.compression import NAMES
 from megatrain.data_parallel.compressors.base import Compressor
-from megatrain.data_parallel.compressors.dithering import Dithering
-from megatrain.data_parallel.compressors.onebit import OneBit
-from megatrain.data_parallel.compressors.sparse import RandomK, TopK
+from megatrain.registry import class_in
 
 COMPRESSORS: dict[str, type[Compressor]] = {
-    "onebit": OneBit,
-    "topk": TopK,
-    "randomk": RandomK,
-    "dithering": Dithering,
+    name: class_in(__name__, name, Compressor) for name in NAMES
 }
 
 __all__ = ["COMPRESSORS", "Compressor"]

@@ -6,12 +6,10 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from megatrain.data_parallel.compressors.base import Compressor, generator, joined, read_as
-
-_SAMPLE_STRIDE = 61  # A prime, so that the sample does not follow a column of the weight.
+from megatrain.data_parallel.compressors.base import Compressor, joined, read_as
 
 
-class _Sparse(Compressor):
+class Sparse(Compressor):
     @abstractmethod
     def choose(self, values: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
         """Indices, and the values to add there."""
@@ -35,26 +33,3 @@ class _Sparse(Compressor):
     @property
     def _wire(self) -> torch.dtype:
         return getattr(torch, self.config.precision or "", self.dtype)
-
-
-class TopK(_Sparse):
-    def choose(self, values: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
-        sizes, sample = values.abs(), values[::_SAMPLE_STRIDE]
-        in_sample = 2 * count // _SAMPLE_STRIDE + 8
-        # A CPU selects slowly. A sample gives a bar, which the largest most likely all pass.
-        if values.is_cpu and 8 * in_sample < len(sample):
-            bar = sample.abs().topk(in_sample, sorted=False).values.min()
-            if len(passed := (sizes > bar).nonzero()[:, 0]) >= count:
-                indices = passed[sizes[passed].topk(count, sorted=False).indices]
-                return indices, values[indices]
-        indices = sizes.topk(count, sorted=False).indices
-        return indices, values[indices]
-
-
-class RandomK(_Sparse):
-    def choose(self, values: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
-        draws = generator(values.device, seed)
-        drawn = torch.randint(len(values), (count,), generator=draws, device=values.device)
-        indices = drawn.sort().values
-        repeated = indices.diff(prepend=indices[:1] - 1) == 0
-        return indices, values[indices].masked_fill_(repeated, 0)

@@ -1,34 +1,29 @@
-"""Ways to start the agents. A runner is a function from a plan to its links."""
+"""Ways to start the agents. Each name that `runner.runner_type` takes has a module here.
 
-import secrets
-from collections.abc import Callable
+Its `links(plan, agent, folder)` takes the agent's command on a host, and a private folder for named
+pipes. It may also have an `agent_command(plan)` of its own.
+"""
+
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 from megatrain.launch.plan import Plan
-from megatrain.launch.runners import docker, pdsh, slurm, ssh
+from megatrain.launch.runners import local, pdsh, ssh
 from megatrain.launch.runners.link import Link, agent_command
-
-Runner = Callable[[Plan, list[str], Path], list[Link]]
-"""Takes the plan, the agent's command on a host, and a private folder for named pipes."""
-
-RUNNERS: dict[str, Runner] = {
-    "pdsh": pdsh.links,
-    "pdsh_docker": pdsh.links,
-    "slurm": slurm.links,
-    "ssh": ssh.links,
-}
 
 
 def make_links(plan: Plan, folder: Path, *, have_pdsh: bool = True) -> list[Link]:
-    settings = plan.config.runner
-    agent = agent_command()
-    if settings.runner_type == "pdsh_docker":
-        agent = docker.agent_command(settings.docker_config, job=secrets.token_hex(6))
-    if plan.is_here:
-        return [Link(agent, {"": 0})]
-    runner = RUNNERS[settings.runner_type]
-    return (ssh.links if runner is pdsh.links and not have_pdsh else runner)(plan, agent, folder)
+    runner = _runner(plan)
+    agent = runner.agent_command(plan) if hasattr(runner, "agent_command") else agent_command()
+    if uses_pdsh(plan) and not have_pdsh:
+        runner = ssh
+    return (local if plan.is_here else runner).links(plan, agent, folder)
 
 
 def uses_pdsh(plan: Plan) -> bool:
-    return not plan.is_here and RUNNERS[plan.config.runner.runner_type] is pdsh.links
+    return not plan.is_here and _runner(plan).links is pdsh.links
+
+
+def _runner(plan: Plan) -> ModuleType:
+    return import_module(f"{__name__}.{plan.config.runner.runner_type}")

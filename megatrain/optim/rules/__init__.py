@@ -1,21 +1,13 @@
-"""The update rules, by their names in `optimizer.method`."""
+"""The update rules. Each name that `optimizer.method` takes has a module here."""
 
-from megatrain.config.optimizer import OptimizerConfig
-from megatrain.optim.rules.adamw import AdamW
+from typing import get_args
+
+from megatrain.config.optimizer import Method, OptimizerConfig
 from megatrain.optim.rules.base import Rule
-from megatrain.optim.rules.lamb import Lamb
-from megatrain.optim.rules.lars import Lars
-from megatrain.optim.rules.muon import Muon
-from megatrain.optim.rules.sgd import Sgd
 from megatrain.optim.rules.sgd_after_momentum import SgdAfterMomentum
+from megatrain.registry import class_in
 
-RULES: dict[str, type[Rule]] = {
-    "adamw": AdamW,
-    "sgd": Sgd,
-    "lamb": Lamb,
-    "lars": Lars,
-    "muon": Muon,
-}
+RULES: dict[str, type[Rule]] = {name: class_in(__name__, name, Rule) for name in get_args(Method)}
 
 
 def rules_for(config: OptimizerConfig) -> dict[str, type[Rule]]:

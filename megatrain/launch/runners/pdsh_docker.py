@@ -1,12 +1,16 @@
-"""The agent inside a container of its own."""
+"""pdsh, with the agent inside a container of its own."""
 
 import csv
 import io
 import os
+import secrets
 import shlex
 
-from megatrain.config.runner import DockerConfig
 from megatrain.launch.agent.programs import AGENT
+from megatrain.launch.plan import Plan
+from megatrain.launch.runners import pdsh
+
+links = pdsh.links
 
 _RUN_FLAGS = (
     "--rm",
@@ -26,8 +30,9 @@ _FIND_DEVICES = (
 )
 
 
-def agent_command(settings: DockerConfig, job: str) -> list[str]:
+def agent_command(plan: Plan) -> list[str]:
     """A script for each host that runs the container, and removes it however it ends."""
+    settings, job = plan.config.runner.docker_config, secrets.token_hex(6)
     docker = "sudo -n docker" if settings.docker_sudo else "docker"
     directory = os.getcwd()
     mounts = {inside: outside for outside, inside in settings.docker_mounts or ()}

@@ -1,0 +1,10 @@
+"""A child process of the launcher's."""
+
+from pathlib import Path
+
+from megatrain.launch.plan import Plan
+from megatrain.launch.runners.link import Link
+
+
+def links(plan: Plan, agent: list[str], folder: Path) -> list[Link]:
+    return [Link(agent, {"": 0})]
