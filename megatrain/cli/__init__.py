@@ -7,6 +7,7 @@ import click
 from megatrain import __version__
 from megatrain.cli.check import check
 from megatrain.cli.export import export
+from megatrain.cli.init import init, schema
 from megatrain.cli.launch import launch
 from megatrain.cli.plan import plan
 from megatrain.cli.prepare import prepare
@@ -26,12 +27,8 @@ def commands() -> None:
     """
 
 
-commands.add_command(check)
-commands.add_command(export)
-commands.add_command(launch)
-commands.add_command(plan)
-commands.add_command(prepare)
-commands.add_command(verify)
+for command in (check, export, init, launch, plan, prepare, schema, verify):
+    commands.add_command(command)
 
 
 def main() -> None:

@@ -35,7 +35,9 @@ class DockerConfig(Section):
     docker_mounts: tuple[tuple[str, str], ...] | None = None
     """Bind mounts beside the working directory: `[host, container]` pairs, or single paths."""
 
-    @field_validator("docker_mounts", mode="before")
+    @field_validator(
+        "docker_mounts", mode="before", json_schema_input_type=list[str | tuple[str, str]] | None
+    )
     @classmethod
     def _same_path_mounts(cls, mounts: Any) -> Any:
         if not isinstance(mounts, list | tuple):
@@ -97,7 +99,9 @@ class RunnerConfig(Section):
 
     docker_config: DockerConfig = DockerConfig()
 
-    @field_validator("env", mode="before")
+    @field_validator(
+        "env", mode="before", json_schema_input_type=dict[str, str | int | bool | None] | None
+    )
     @classmethod
     def _values_as_text(cls, env: Any) -> Any:
         if not isinstance(env, Mapping):

@@ -97,9 +97,14 @@ class TrainerConfig(Section):
     """Load batches into pinned memory, on a GPU."""
 
     dataloader_prefetch_factor: PositiveInt | None = None
-    """Micro-batches that each loading process keeps ready."""
+    """The steps that each loading process keeps ready."""
 
-    @field_validator(*_KEY_PATTERNS, "skip_steps", mode="before")
+    @field_validator(
+        *_KEY_PATTERNS,
+        "skip_steps",
+        mode="before",
+        json_schema_input_type=list[str | int] | None,
+    )
     @classmethod
     def _null_is_none_of_them(cls, given: Any) -> Any:
         return () if given is None else given
