@@ -6,3 +6,7 @@ class UserError(ValueError):
 
     Commands print it with no traceback and exit with status 2.
     """
+
+
+class NotFiniteError(UserError, FloatingPointError):
+    """Raised on every rank, before any weight has moved."""

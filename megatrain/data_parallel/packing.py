@@ -10,15 +10,17 @@ DEFAULT_SIZE = 2**22
 
 
 def pack_buckets(
-    blocks: Mapping[Slot, int | None], size: int | None
+    blocks: Mapping[Slot, int | None], size: int | None, stages: int
 ) -> Iterator[tuple[list[Slot], int | None]]:
     """Each bucket's slots, and its block. `blocks` gives the one block that uses a slot, or None.
 
-    A bucket never spans blocks, nor modules outside them, because those come and go separately.
+    A bucket never spans blocks, because those come and go separately. So do the modules outside
+    them, where there are several `stages`.
     """
     runs: dict[Any, list[Slot]] = {}
     for slot, block in blocks.items():
-        home = block if block is not None else tuple(module for module, _ in slot.places)
+        by_module = block is None and stages > 1
+        home = tuple(module for module, _ in slot.places) if by_module else block
         kind = slot.record.trainable, slot.stand_in.dtype, slot.average is None
         runs.setdefault((home, kind), []).append(slot)
     for slots in runs.values():

@@ -103,7 +103,8 @@ class Replica:
         with self._sweeping(_Sweep(blocks, reduces=False)):
             yield
         if self._statistics:
-            self._statistics.note(self.turn, self._norms.leads(self.turn))
+            with torch._C.DisableTorchFunction():
+                self._statistics.note(self.turn, self._norms.leads(self.turn))
 
     def norm_total(self) -> Callable[[Tensor], Tensor] | None:
         """How batch norm adds up over the replicas that share this turn with it, if any do."""
@@ -162,8 +163,9 @@ class Replica:
                 pending.wait()
 
     def _reduce(self, bucket: Bucket, only: set[ParameterRecord] | None = None) -> None:
-        self._wait_for_reductions(_REDUCTIONS_IN_FLIGHT - 1)
-        self._reductions.append(bucket.reduce(self.reducer, only))
+        with torch._C.DisableTorchFunction():
+            self._wait_for_reductions(_REDUCTIONS_IN_FLIGHT - 1)
+            self._reductions.append(bucket.reduce(self.reducer, only))
 
     def _wait_for_reductions(self, leave: int = 0) -> None:
         while len(self._reductions) > leave:
@@ -192,8 +194,9 @@ class Replica:
         return bucket.gradient(slot)
 
     def _take_gradient(self, parameter: nn.Parameter | Tensor) -> None:
-        gradient = parameter.grad
-        if self._training and gradient is not None:
-            total, empty = self.sinks[id(parameter)]()
-            (total.copy_ if empty else total.add_)(gradient.to_dense())
-            parameter.grad = None
+        with torch._C.DisableTorchFunction():  # The tuned path would see each of these calls.
+            gradient = parameter.grad
+            if self._training and gradient is not None:
+                total, empty = self.sinks[id(parameter)]()
+                (total.copy_ if empty else total.add_)(gradient.to_dense())
+                parameter.grad = None

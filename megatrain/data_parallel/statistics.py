@@ -1,6 +1,7 @@
 """Batch norm's running statistics, as if one process had seen every micro-batch in order."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,15 +22,24 @@ class RunningStatistics:
     def __init__(self, layers: list[_BatchNorm], group: Group) -> None:
         self._group = group
         self._buffers: list[Tensor] = []
-        self._counters: list[Tensor] = []
-        keep, averages = [], []
+        self._counters: list[Any] = []
+        momenta = []
         for layer, whose, name in itertools.product(layers, ("", TWIN), ("mean", "var")):
             if (buffer := layer._buffers.get(f"{whose}running_{name}")) is not None:
                 self._buffers.append(buffer)
-                self._counters.append(layer.get_buffer(f"{whose}num_batches_tracked"))
-                keep.append(torch.full_like(buffer, 1 - (layer.momentum or 0), dtype=torch.float64))
-                averages.append(torch.full_like(buffer, layer.momentum is None, dtype=torch.bool))
-        self._keep, self._averages = torch.cat(keep), torch.cat(averages)
+                self._counters.append(layer._buffers[f"{whose}num_batches_tracked"])
+                momenta.append(layer.momentum)
+        self._sizes = [buffer.numel() for buffer in self._buffers]
+        # Calls are counted for each buffer, and values are flat. This leads from one to the other.
+        owners = torch.repeat_interleave(torch.tensor(self._sizes, device="cpu"))
+        keep = torch.tensor(
+            [1 - (each or 0) for each in momenta], dtype=torch.float64, device="cpu"
+        )
+        averages = torch.tensor([each is None for each in momenta], device="cpu")
+        self._owners, self._keep, self._averages = (
+            each.to(self._buffers[0].device, non_blocking=True)
+            for each in (owners, keep[owners], averages[owners])
+        )
         self._start = self._last = self._read()
         self._turns: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -45,7 +55,7 @@ class RunningStatistics:
         self._last = calls, now
         new_calls, now = (calls - calls_before, now) if counts else (calls * 0, before)
         earlier_calls, earlier = self._turns.get(turn, (0, 0))
-        added = now + (earlier - before) * self._keep**new_calls
+        added = now + (earlier - before) * self._keep ** new_calls[self._owners]
         self._turns[turn] = earlier_calls + new_calls, added
 
     def fold(self) -> None:
@@ -55,27 +65,19 @@ class RunningStatistics:
         turns = [self._turns[turn] for turn in sorted(self._turns)]
         own_calls, added = map(torch.stack, zip(*turns, strict=True))
         # Turn t of replica d is micro-batch t * replicas + d.
-        sizes = [len(buffer) for buffer in self._buffers]
-        by_buffer = torch.stack([part[:, 0] for part in own_calls.split(sizes, 1)], 1)
-        calls = by_buffer.new_zeros(len(turns), self._group.size, len(sizes))
-        calls[:, self._group.rank] = by_buffer
-        columns = self._group.all_reduce(calls).flatten(0, 1).cumsum(0).split(1, 1)
-        so_far = torch.cat([c.expand(-1, n) for c, n in zip(columns, sizes, strict=True)], 1)
-        later = (so_far[-1] - so_far)[self._group.rank :: self._group.size]
+        calls = own_calls.new_zeros(len(turns), self._group.size, len(self._sizes))
+        calls[:, self._group.rank] = own_calls
+        so_far = self._group.all_reduce(calls).flatten(0, 1).cumsum(0)
+        later = (so_far[-1] - so_far)[self._group.rank :: self._group.size, self._owners]
         total = self._group.all_reduce((added * self._keep**later).sum(0))
-        calls = self._start[0] + so_far[-1]
-        values = self._start[1] * self._keep ** so_far[-1] + total
-        values = torch.where(self._averages, values / calls, values)
-        parts = zip(values.split(sizes), calls.split(sizes), so_far[-1].split(sizes), strict=True)
-        for buffer, counter, (value, count, new) in zip(
-            self._buffers, self._counters, parts, strict=True
-        ):
-            buffer.copy_(torch.where(new > 0, value, buffer))
-            counter.copy_(count[0])
+        calls, new = self._start[0] + so_far[-1], so_far[-1, self._owners]
+        values = self._start[1] * self._keep**new + total
+        values = torch.where(self._averages, values / calls[self._owners], values)
+        values = torch.where(new > 0, values, torch.cat(self._buffers))
+        torch._foreach_copy_(self._buffers, values.split(self._sizes))
+        torch._foreach_copy_(self._counters, calls.unbind())
 
     def _read(self) -> tuple[Tensor, Tensor]:
-        """Each statistic's calls so far, and its value."""
-        pairs = zip(self._counters, self._buffers, strict=True)
-        calls = torch.cat([counter.expand(len(buffer)) for counter, buffer in pairs])
-        values = torch.cat(self._buffers).double()
-        return calls, torch.where(self._averages, values * calls, values)
+        """Each buffer's calls so far, and each statistic's value."""
+        calls, values = torch.stack(self._counters), torch.cat(self._buffers).double()
+        return calls, torch.where(self._averages, values * calls[self._owners], values)

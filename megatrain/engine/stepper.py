@@ -19,14 +19,10 @@ from megatrain.engine.objective import Counts
 from megatrain.engine.results import StepResult, add_up, summary, under
 from megatrain.engine.stages import stage_table
 from megatrain.engine.weights import Weights
-from megatrain.errors import UserError
+from megatrain.errors import NotFiniteError, UserError
 from megatrain.optim import Optimizer
 from megatrain.pipeline import MicroBatch, Pipeline
 from megatrain.topology import Pending
-
-
-class NotFiniteError(UserError, FloatingPointError):
-    """Raised on every rank, before any weight has moved."""
 
 
 class Stepper:
@@ -256,7 +252,7 @@ class Stepper:
             lambda shard: sharing.extend((buckets[shard].share(), teacher.follow(buckets[shard]))),
         )
         Pending(sharing).wait()
-        metrics |= teacher.end_step(not update.skipped, topology, self._replica.stage > 0)
+        metrics |= teacher.end_step(not update.skipped, topology)
         self._replica.reducer.feedback.settle(() if update.skipped else used)
         sent = round(sums.get("sent", 0) / topology.world_size)
         outcome = update.grad_norm, update.skipped, metrics, update.learning_rate

@@ -60,7 +60,7 @@ class Teacher:
             average.lerp_(self._optimizer.master(bucket.shard).to(average.device), 1 - self.decay)
         return self.refresh(bucket)
 
-    def end_step(self, updated: bool, topology: Topology, sharded: bool) -> dict[str, float]:
+    def end_step(self, updated: bool, topology: Topology) -> dict[str, float]:
         """Collective. Gives the norms, if they are asked for."""
         if updated and not self.config.own_buffers:
             self.buffers.take_the_students()
@@ -68,10 +68,9 @@ class Teacher:
             return {}
         squares = torch.zeros(2, dtype=torch.float64, device=topology.device)
         for bucket, average in self.masters.items():
-            parts = [s for s in bucket.shard.segments if topology.owns(s.record, sharded)]
             for row, flat in enumerate((self._optimizer.master(bucket.shard), average)):
-                if parts:
-                    squares[row] += squared_norms([s.of(flat) for s in parts]).sum().to(squares)
+                if runs := bucket.shard.runs(flat, self._optimizer.owns):
+                    squares[row] += squared_norms(runs).sum().to(squares)
         norms = map(math.sqrt, topology.world.all_reduce(squares).tolist())
         return dict(zip(("model_norm", "ema_norm"), norms, strict=True))
 

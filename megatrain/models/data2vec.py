@@ -55,11 +55,11 @@ class Block(nn.Module):
         targets: Tensor | float | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         shape = self.shape
-        heads = (
-            self.attn["qkv"](hidden).unflatten(-1, (3, shape.num_heads, -1)).permute(2, 0, 3, 1, 4)
-        )
+        # Indexing would fill a tensor of all three's size for each one's gradient.
+        fused = self.attn["qkv"](hidden).unflatten(-1, (3, shape.num_heads, -1))
+        query, key, value = (each.transpose(1, 2) for each in fused.unbind(2))
         rate = shape.rate("attention_dropout") if drops else 0.0
-        mixed = F.scaled_dot_product_attention(heads[0], heads[1], heads[2], bias, rate)
+        mixed = F.scaled_dot_product_attention(query, key, value, bias, rate)
         attended = self.attn["proj"](mixed.transpose(1, 2).flatten(2))
         hidden = self.norm1(hidden + F.dropout(attended, shape.rate("encoder_dropout"), drops))
         inner = F.dropout(F.gelu(self.mlp["fc1"](hidden)), shape.activation_dropout, drops)
@@ -110,19 +110,17 @@ class Data2Vec(nn.Module):
         places = torch.arange(features.shape[1], device=features.device)[None]
         hidden = features + self.audio.relative_positional_encoder(features)
         hidden, bias = self.audio.context_encoder["norm"](hidden), self._bias(places)
-        blocks, top = (
-            [*self.audio.context_encoder["blocks"], *self.blocks],
-            self.shape.average_top_k_layers,
-        )
+        blocks = [*self.audio.context_encoder["blocks"], *self.blocks]
+        top = self.shape.average_top_k_layers
         total: Any = 0.0
         for block in blocks[:-top]:
             hidden, _ = block(hidden, bias, False)
         for block in blocks[-top:]:
             hidden, total = block(hidden, bias, False, total)
         mean = total / top
-        return hidden, F.layer_norm(
-            mean, mean.shape[-1:]
-        ) if self.shape.layer_norm_targets else mean
+        if self.shape.layer_norm_targets:
+            mean = F.layer_norm(mean, mean.shape[-1:])
+        return hidden, mean
 
     def forward(self, features: Tensor, kept: Tensor, masked: Tensor) -> Tensor:
         """The student's predictions at the masked places."""
@@ -130,14 +128,10 @@ class Data2Vec(nn.Module):
         seen = torch.zeros(len(kept), features.shape[1], dtype=features.dtype, device=kept.device)
         seen = seen.scatter(1, kept, 1).view(len(features), -1, features.shape[1], 1)
         clones = (features.unsqueeze(1) * seen).flatten(0, 1)
-        hidden = frames_at(features, kept) + frames_at(
-            audio.relative_positional_encoder(clones), kept
-        )
+        hidden = frames_at(features, kept) + audio.relative_positional_encoder(clones, kept)
         hidden = audio.context_encoder["norm"](hidden)
-        hidden, bias = (
-            F.dropout(hidden, shape.rate("prenet_dropout"), self.training),
-            self._bias(kept),
-        )
+        hidden = F.dropout(hidden, shape.rate("prenet_dropout"), self.training)
+        bias = self._bias(kept)
         lists = (
             (audio.context_encoder["blocks"], shape.prenet_layerdrop),
             (self.blocks, shape.layerdrop),

@@ -81,7 +81,8 @@ class ResNet(nn.Module):
             for block in getattr(self, name):
                 hidden = block(hidden)
         hidden = self.bn2(hidden).relu() if self.bn2 else hidden
-        return self.fc(hidden.mean((2, 3)))
+        # A mean's gradient would have its channels first, which slows the ReLU before it.
+        return self.fc(F.avg_pool2d(hidden, hidden.shape[2:]).flatten(1))
 
     def _initialise(self, as_torchvision: bool) -> None:
         for module in self.modules():

@@ -25,8 +25,13 @@ def _same_length(inputs: int, outputs: int, kernel: int, groups: int) -> nn.Modu
     return _at(_0=nn.Conv1d(inputs, outputs, kernel, padding=kernel // 2, groups=groups))
 
 
-def _activated(layer: nn.Module, frames: Tensor) -> Tensor:
-    result = _convolve(layer.get_submodule("0"), frames)[:, : frames.shape[1]]
+def _activated(layer: nn.Module, frames: Tensor, places: Tensor | None = None) -> Tensor:
+    """With `places`, only those frames are normalised and given."""
+    result, length = _convolve(layer.get_submodule("0"), frames), frames.shape[1]
+    if places is not None:
+        result = frames_at(result, places)
+    elif result.shape[1] > length:  # Even a whole slice would cost a copy in backward.
+        result = result[:, :length]
     return F.gelu(F.layer_norm(result, result.shape[-1:]))
 
 
@@ -62,10 +67,11 @@ class Positions(nn.Module):
         for number in range(1, shape.conv_pos_depth + 1):
             self.add_module(str(number), _same_length(width, width, kernel, shape.conv_pos_groups))
 
-    def forward(self, frames: Tensor) -> Tensor:
-        for layer in self.children():
+    def forward(self, frames: Tensor, places: Tensor | None = None) -> Tensor:
+        *layers, last = self.children()
+        for layer in layers:
             frames = _activated(layer, frames)
-        return frames
+        return _activated(last, frames, places)
 
 
 class Decoder(nn.Module):
@@ -85,10 +91,13 @@ class Decoder(nn.Module):
             noise.normal_(0, self.noise)
         both = torch.cat([F.dropout(hidden, self.dropout, self.training), noise], 1)
         frames = frames_at(both, torch.cat([kept, masked], 1).argsort(1))
-        for block in self.blocks:
+        *blocks, last = self.blocks
+        for block in blocks:
             result = _activated(block, frames)
             frames = result + frames if result.shape == frames.shape else result
-        return self.proj(frames_at(frames, masked))
+        result = _activated(last, frames, masked)
+        is_as_wide = result.shape[-1] == frames.shape[-1]
+        return self.proj(result + frames_at(frames, masked) if is_as_wide else result)
 
 
 def frames_at(frames: Tensor, places: Tensor) -> Tensor:

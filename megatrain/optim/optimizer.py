@@ -138,10 +138,10 @@ class Optimizer:
     def squared_norm(self) -> Tensor:
         """This rank's share of the squared gradient norm: the sum over all ranks is the whole."""
         counted = [
-            segment.of(shard.gradients)
+            run
             for shard in self._slots
-            for segment in shard.segments
-            if shard.gradients is not None and segment.length and self._owns(segment)
+            if shard.gradients is not None
+            for run in shard.runs(shard.gradients, self.owns)
         ]
         if not counted:
             return torch.zeros((), dtype=torch.float64, device=self._topology.device)
@@ -178,7 +178,7 @@ class Optimizer:
         """Live views of the state. With `unique`, each element is on exactly one rank."""
         for shard, slot in self._slots.items():
             for segment, state in self._state(shard).items():
-                if self._owns(segment) or not unique:
+                if self.owns(segment.record) or not unique:
                     record = segment.record
                     for kind, flat in state.items():
                         yield from record.pieces(flat, segment.start, f"{kind}/{record.name}")
@@ -210,8 +210,9 @@ class Optimizer:
         if self._scaler and state["loss_scaler"]:
             self._scaler.load_state_dict(state["loss_scaler"])
 
-    def _owns(self, segment: Segment) -> bool:
-        return self._topology.owns(segment.record, self._sharded)
+    def owns(self, record: ParameterRecord) -> bool:
+        """Whether this rank is the one to count or write its elements of `record`."""
+        return self._topology.owns(record, self._sharded)
 
     def _on_curve(self, curve: SchedulerConfig) -> float:
         t, base = (

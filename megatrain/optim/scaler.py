@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatrain.config.optimizer import LossScalerConfig
+from megatrain.errors import NotFiniteError
 
 _HOPELESS = 50  # Overflows in a row, at a scale that cannot fall, after which the run stops.
 
@@ -33,7 +34,7 @@ class LossScaler:
         else:
             self.scale = lower
         if self.stuck_steps >= _HOPELESS:
-            raise FloatingPointError(
+            raise NotFiniteError(
                 f"the gradients were not finite {self.stuck_steps} steps in a row at the loss "
                 f"scale {self.scale:g}, which cannot fall further. Lower the learning rate or "
                 "optimizer.loss_scaler's scales, or set training.precision to bfloat16."

@@ -1,8 +1,9 @@
 """One record for each parameter: its whole shape, how it is split, and who holds copies."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -133,3 +134,9 @@ class BucketShard:
     weights: Tensor
     segments: list[Segment]
     gradients: Tensor | None = None
+
+    def runs(self, flat: Tensor, wanted: Callable[[ParameterRecord], bool]) -> list[Tensor]:
+        """The fewest views of `flat` that hold the wanted segments, and the zeros between them."""
+        held = (segment for segment in self.segments if segment.length)
+        runs = (list(run) for chosen, run in groupby(held, lambda s: wanted(s.record)) if chosen)
+        return [flat[run[0].offset : run[-1].offset + run[-1].length] for run in runs]

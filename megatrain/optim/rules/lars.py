@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
-from megatrain.optim.parts import Part, columns, scale_gradients
+from megatrain.optim.parts import Part, alike, columns, scale_gradients
 from megatrain.optim.rules.base import Rule
 
 
@@ -15,21 +16,27 @@ class Lars(Rule):
 
     def update(self, parts: Sequence[Part], factor: float) -> None:
         scale_gradients(parts, factor)
-        original, records = self.config.lars_form == "original", [p.segment.record for p in parts]
+        original = self.config.lars_form == "original"
         if not original:
             _add_decay(parts)
-        norms = self.wholes.norms(records, *columns(parts))
+        adapted = [part for part in parts if not part.settings.exempt]
+        ratios = self._trust_ratios(adapted, original) if adapted else []
         if original:
             _add_decay(parts)
-        for part, weight_norm, gradient_norm in zip(parts, *norms, strict=True):
-            change, (buffer,) = part.gradients, part.state.values()
-            if not part.settings.exempt:
-                ratio = weight_norm / (gradient_norm + original * part.settings.decay * weight_norm)
-                defined = (weight_norm > 0) & (gradient_norm > 0)
-                change.mul_(torch.where(defined, self.config.trust_coefficient * ratio, 1.0))
-            before, after = (part.rate, 1.0) if original else (1.0, part.rate)
-            buffer.mul_(self.config.momentum).add_(change, alpha=before)
-            part.weights.sub_(buffer, alpha=after)
+        for part, ratio in zip(adapted, ratios, strict=True):
+            part.gradients.mul_(ratio)
+        for rate, _, _, batch in alike(parts):
+            weights, changes, buffers = columns(batch, *batch[0].state)
+            torch._foreach_mul_(buffers, self.config.momentum)
+            torch._foreach_add_(buffers, changes, alpha=rate if original else 1.0)
+            torch._foreach_sub_(weights, buffers, alpha=1.0 if original else rate)
+
+    def _trust_ratios(self, parts: Sequence[Part], with_decay: bool) -> list[Tensor]:
+        weights, gradients = self.wholes.norms([p.segment.record for p in parts], *columns(parts))
+        decays = [with_decay * part.settings.decay for part in parts]
+        decayed = torch.stack(torch._foreach_mul(weights.unbind(), decays))
+        ratios = self.config.trust_coefficient * weights / (gradients + decayed)
+        return list(torch.where((weights > 0) & (gradients > 0), ratios, 1.0).unbind())
 
 
 def _add_decay(parts: Sequence[Part]) -> None:
