@@ -109,6 +109,9 @@ class Loading:
             if piece.name in self._stored_as
         )
         self._read_averages()
+        extra = (self._checkpoint.value("extra_state") or {}).items()
+        wanted = {name: value for name, value in extra if not _matches(self._rules.ignored, name)}
+        self._engine.weights.extra_state.load(wanted)
         if not self._rules.optimizer:
             return []
         self._engine.feedback.load(self._checkpoint.source("compression"), self._stored_as)

@@ -119,7 +119,7 @@ class Checkpoints:
             *_prefixed("optimizer", engine.optimizer.pieces(unique=True)),
             *_prefixed("compression", engine.feedback.pieces()),
         ]
-        optimizer = engine.optimizer.state_dict()
+        optimizer, extra = engine.optimizer.state_dict(), engine.weights.extra_state.gathered()
         state: dict[str, Any] = {}
 
         def describe() -> None:
@@ -131,6 +131,8 @@ class Checkpoints:
             state["config"] = engine.config.to_dict()
             state["data_position"] = engine.data_position.to_dict()
             state["optimizer"] = values.encode(optimizer, "the optimizer's state", small)
+            if extra:
+                state["extra_state"] = values.encode(extra, "get_extra_state()", small)
             state["registered"] = {
                 name: values.encode(value, name, small) for name, value in registered.items()
             }

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from megatrain import heartbeat, kernels, optim, trees
 from megatrain.averaging import TWIN
 from megatrain.data_parallel import Bucket, Replica, Slot, pack_buckets
+from megatrain.engine.extra_state import ExtraState
 from megatrain.engine.starting import StartingValues
 from megatrain.engine.teacher import Teacher
 from megatrain.errors import UserError
@@ -52,12 +53,13 @@ class Weights:
         self._topology: Topology = pipeline.topology
         self._anatomy, self._layout = pipeline.stage.anatomy, pipeline.stage.layout
         self._slots, self.records = list(slots), [slot.record for slot in slots]
+        self.extra_state = ExtraState(self._anatomy.model, self._topology, self._stage_that_counts)
         self._storages: dict[Slot, int] = {}
         self._state_names = list(self._anatomy.model.state_dict(keep_vars=True))
         for slot, blocks in slots.items():
             slot.record.stages = tuple(sorted({s for b in blocks for s in self._stages_of(b)}))
         only = {slot: next(iter(held)) if len(held) == 1 else None for slot, held in slots.items()}
-        self._packed = list(pack_buckets(only, bucket_size))
+        self._packed = list(pack_buckets(only, bucket_size, self._topology.pipe.size))
 
     def hold(self, values: StartingValues, dtype: torch.dtype) -> None:
         """Make this rank's buckets, one at a time, and let the rest of the model go."""
@@ -167,7 +169,7 @@ class Weights:
 
     def whole(self) -> dict[str, Tensor]:
         """Collective. The model's state on rank 0's CPU, and nothing on other ranks."""
-        whole = self.gathered(self.pieces(unique=True))
+        whole = self.gathered(self.pieces(unique=True)) | self.extra_state.gathered()
         if self._topology.rank != 0:
             return {}
         for record in self.records:
@@ -191,7 +193,7 @@ class Weights:
 
     def _pieces_of(self, bucket: Bucket, flat: Tensor, unique: bool) -> Iterator[Piece]:
         for part in bucket.shard.segments:
-            if not unique or self._topology.owns(part.record, self._replica.stage > 0):
+            if not unique or self._optimizer.owns(part.record):
                 yield from part.record.pieces(part.of(flat), part.start)
 
     def _pass_to_rank_0(self, piece: Piece | None, sender: int) -> Piece | None:
@@ -213,11 +215,14 @@ class Weights:
                 if buffer is None or key in module._non_persistent_buffers_set:
                     continue
                 name = f"{path}.{key}" if path else key
-                block = self._anatomy.block_of(name)
-                stage = self._stages_of(block)[0]
-                stage = self._pipeline.stage_that_updates(path) if block is None else stage
-                if not unique or stage == topology.pipe.rank:
+                if not unique or self._stage_that_counts(path) == topology.pipe.rank:
                     yield Piece(name, tuple(buffer.shape), (0,) * buffer.dim(), buffer.detach())
+
+    def _stage_that_counts(self, module_name: str) -> int:
+        """Every stage has the module, but only one keeps its buffers up to date."""
+        if (block := self._anatomy.block_of(module_name)) is None:
+            return self._pipeline.stage_that_updates(module_name)
+        return self._stages_of(block)[0]
 
     def _stages_of(self, block: int | None) -> list[int]:
         if block is None:

@@ -258,3 +258,37 @@ def test_a_checkpoint_of_format_1_still_resumes(pool):
     unbroken = [3.032422159293283, 2.659115568073754, 2.7546702593000636]
     assert resumed.column() == close(unbroken)
     assert find_checkpoint(folder).files() == {"vocab.txt": b"a\nb\n"}
+
+
+class Counting(torch.nn.Linear):
+    """Keeps the samples that it has seen in neither a weight nor a buffer."""
+
+    seen = 0
+
+    def forward(self, rows):
+        self.seen += len(rows)
+        return super().forward(rows)
+
+    def get_extra_state(self):
+        return {"seen": self.seen, "name": "é"}
+
+    def set_extra_state(self, state):
+        self.seen = state["seen"]
+
+
+def counted(pipe, folder):
+    model = torch.nn.Sequential(Counting(2, 2), Counting(2, 2))
+    config = mt.Config.from_dict(settings(pipe=pipe))
+    engine = mt.Engine(model, lambda model, batch: model(batch).sum(), config)
+    if any(folder.iterdir()):
+        engine.load(folder)
+    engine.train_step(torch.ones(4, 2))
+    engine.save(folder)
+    return engine.full_state_dict()
+
+
+def test_a_modules_extra_state_is_kept_from_the_stage_that_runs_it(pool, tmp_path):
+    pool.run(2, counted, 2, tmp_path)
+    fresh = torch.nn.Sequential(Counting(2, 2), Counting(2, 2))
+    fresh.load_state_dict(pool.run(1, counted, 1, tmp_path)[0])
+    assert [layer.seen for layer in fresh] == [8, 8]
