@@ -12,6 +12,8 @@ from typing import Any, TextIO
 
 from megatrain.errors import UserError
 
+MAX_LINE, MAX_LINES = 100_000, 10**8
+
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -51,7 +53,14 @@ def read_text(
 def read_lines(path: str | os.PathLike[str], *, what: str = "file") -> Iterator[str]:
     """Every line without its ending, one at a time. Blank lines are kept, so numbers hold."""
     with _opened(path, what) as file:
-        yield from _checked((line.removesuffix("\n") for line in file), path, what, ending="")
+        lines = (line.removesuffix("\n") for line in iter(lambda: file.readline(MAX_LINE + 1), ""))
+        for number, line in enumerate(_checked(lines, path, what, ending=""), start=1):
+            if len(line) >= MAX_LINE or number > MAX_LINES:
+                raise UserError(
+                    f"{what} {path}, line {number}: the limit is {MAX_LINES:,} lines of under "
+                    f"{MAX_LINE:,} characters. Check that this is the file you meant."
+                )
+            yield line
 
 
 def read_blocks(

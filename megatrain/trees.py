@@ -18,6 +18,10 @@ from torch import Tensor
 Description = Sequence[Any]
 """A tree without its tensors' values, as nested tuples (or, after JSON, lists)."""
 
+MAX_DEPTH = 64
+MAX_ITEMS = 1_000_000
+"""In one result of a module, not counting the elements of its tensors."""
+
 _SCALARS = (bool, int, float, str, type(None))
 _LENGTH = struct.Struct("<q")
 _ALIGNMENT = 64
@@ -120,11 +124,33 @@ def describe(tree: Any, other: Callable[[Any], Any] | None = None) -> Descriptio
 
 
 def can_describe(tree: Any) -> bool:
+    if not within_limits(tree):
+        return False
     try:
         describe(tree)
     except Indescribable:
         return False
     return True
+
+
+def within_limits(tree: Any) -> bool:
+    """Quick, however large it is, and also for a tree that contains itself."""
+    level, room = [tree], MAX_ITEMS
+    for _ in range(MAX_DEPTH + 1):
+        below: list[Any] = []
+        for each in level:
+            if isinstance(each, np.ndarray):
+                room -= each.size
+            elif not isinstance(each, (Tensor, *_SCALARS)):
+                is_listed = isinstance(each, tuple | list)
+                children = each if is_listed else (_children(each) or {}).values()
+                room -= len(children)
+                below += children if room >= 0 else ()
+            if room < 0:
+                return False
+        if not (level := below):
+            return True
+    return False
 
 
 def _dense_strides(tensor: Tensor) -> tuple[int, ...] | None:

@@ -46,7 +46,7 @@ def candidates(path: Path) -> list[Path]:
 
 
 def _latest_step(file: Path) -> int:
-    text = read_text(file).strip()
+    text = read_text(file, max_characters=1000).strip()
     match = _NAME.fullmatch(text.rstrip("/"))
     if not match:
         raise CheckpointError(

@@ -7,7 +7,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, NonNegativeInt, StringConstraints, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    NonNegativeInt,
+    StringConstraints,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from megatrain.checkpoint.errors import CheckpointError, DamagedError
 from megatrain.checkpoint.tensorfile import DTYPES, DtypeCode, Shape
@@ -49,9 +56,22 @@ class Index(BaseModel):
     tensors: dict[str, TensorEntry] = {}
 
 
+class _State(BaseModel):
+    """The parts that every reader relies on."""
+
+    aliases: dict[str, dict[str, str]] = {}
+    registered: dict[str, Any] = {}
+
+
 class Manifest(Index):
     step: NonNegativeInt
     state: dict[str, Any]
+
+    @field_validator("state")
+    @classmethod
+    def _state_has_its_parts(cls, state: dict[str, Any]) -> dict[str, Any]:
+        _State.model_validate(state)
+        return state
 
     @model_validator(mode="after")
     def _boxes_fit(self) -> "Manifest":

@@ -69,5 +69,8 @@ class Checkpoint:
         """What the registered `Files` objects held."""
         found: dict[str, bytes] = {}
         for name in self.manifest.state.get("registered", {}):
-            found |= self.value("registered", name, values.FILES_KEY) or {}
+            files = self.value("registered", name, values.FILES_KEY) or {}
+            if not isinstance(files, dict) or not all(type(f) is bytes for f in files.values()):
+                raise DamagedError(f"The manifest in {self.path} holds bad files under {name!r}.")
+            found |= files
         return values.Files(found).files

@@ -23,6 +23,12 @@ HIDDEN_PATH = (
 
 
 def describe_result(unit: Unit, result: Any, left: list[Any]) -> trees.Description:
+    if not trees.within_limits((result, left)):
+        raise UserError(
+            f"{unit} gives more than {trees.MAX_ITEMS:,} values outside tensors, or nests them "
+            f"over {trees.MAX_DEPTH} deep, which is too much to pass between pipeline stages. Put "
+            "the numbers in tensors, and let no container hold itself."
+        )
     try:
         return trees.describe((result, left))
     except trees.Indescribable as error:

@@ -18,6 +18,8 @@ from megatrain.errors import UserError
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
+MAX_MESSAGE_BYTES = 2**36
+
 
 class Pending:
     """Communication under way, and what remains to do once it has arrived."""
@@ -156,12 +158,19 @@ class Group:
         return Pending(dist.batch_isend_irecv(batch))
 
     def send_bytes(self, data: Tensor, peer: int) -> Pending:
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise UserError(
+                f"A message to rank {self.ranks[peer]} has {len(data):,} bytes, more than the "
+                f"limit of {MAX_MESSAGE_BYTES:,}. Lower topology.micro_batch_size."
+            )
         frames = (torch.tensor([len(data)], device="cpu"), data)
         return Pending([self.host_handle.send([frame], peer, 0) for frame in frames])
 
     def receive_bytes(self, peer: int) -> Tensor:
         size = torch.empty(1, dtype=torch.int64, device="cpu")
         self.host_handle.recv([size], peer, 0).wait()
+        if not 0 <= int(size) <= MAX_MESSAGE_BYTES:
+            raise RuntimeError(f"Rank {self.ranks[peer]} is out of step: it announces {int(size)}.")
         data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
         self.host_handle.recv([data], peer, 0).wait()
         return data

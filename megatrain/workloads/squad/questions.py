@@ -1,6 +1,7 @@
 """Reads the JSON of SQuAD v1.1 and v2.0."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,12 +37,14 @@ def read_questions(path: Path) -> Questions:
     if not text.strip():
         raise UserError(f"SQuAD file {path} is empty. Check that this is the file you meant.")
     try:
-        document = json.loads(text, strict=False)
+        document = json.loads(text, strict=False, object_pairs_hook=_each_key_once)
     except json.JSONDecodeError as error:
         raise UserError(
             f"SQuAD file {path}, line {error.lineno}: not valid JSON ({error.msg}). It must be "
             'one object, {"data": [{"paragraphs": [...]}]}; check that it is whole.'
         ) from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"SQuAD file {path} cannot be read: {error}. Correct the file.") from None
     entries = list(_entries(document, f"SQuAD file {path}: "))
     if not entries:
         raise UserError(f"SQuAD file {path} holds no questions. Check that it is the one.")
@@ -53,6 +56,13 @@ def read_questions(path: Path) -> Questions:
         seen.add(item.id)
     marked = any("is_impossible" in entry for entry, _, _ in entries)
     return Questions(items, marked or len({bool(item.answers) for item in items}) > 1)
+
+
+def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {key[:40]!r} twice")
+    return found
 
 
 def _field(holder: Any, name: str, kind: type, place: str) -> Any:

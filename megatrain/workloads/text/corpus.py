@@ -26,7 +26,7 @@ _SUFFIXES = (*_TEXT_SUFFIXES, *_JSON_SUFFIXES)
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _NOT_TEXT = (".zip", ".tar", ".tgz", ".parquet", ".pdf", ".docx", ".csv", ".tsv")
 _GAP = re.compile(r"[\s,]*")
-_DECODER = json.JSONDecoder(strict=False)
+_DECODER = json.JSONDecoder(strict=False, parse_int=float)  # `int` refuses a long number
 
 log = logging.getLogger("megatrain")
 
@@ -64,10 +64,13 @@ class Corpus:
             yield from ([topics[name]] for name in sorted(topics))
         for path in self.files:
             blocks = _beating(read_blocks(path, what="corpus", report=report))
-            if _is_json(path):
-                yield from ([text] for text in _json_texts(blocks, path, self.text_key))
-            else:
+            if not _is_json(path):
                 yield blocks
+                continue
+            try:
+                yield from ([text] for text in _json_texts(blocks, path, self.text_key))
+            except RecursionError:
+                raise UserError(f"corpus {path} has a record nested too deep. Remove it.") from None
 
     def lines(self) -> Iterator[str]:
         """Those that are not blank. A very long one comes in parts."""

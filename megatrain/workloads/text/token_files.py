@@ -74,13 +74,18 @@ class TokenFile:
         _, starts, firsts = self._index
 
         def place(sequence: int) -> int:
+            if not 0 <= sequence <= len(starts):
+                raise self._damaged("lists a document that it does not have")
             inside = sequence < len(starts)
             return int(starts[sequence]) // self._type.itemsize if inside else len(self.tokens)
 
         # Not np.searchsorted, which would copy these arrays whole, as they are not aligned.
         low = bisect.bisect_right(firsts, start, key=place)
         high = bisect.bisect_left(firsts, stop, low, key=place)
-        return sorted(set(map(place, firsts[low:high])))
+        found = sorted(set(map(place, firsts[low:high])))
+        if found and not start < found[0] <= found[-1] < stop:
+            raise self._damaged("lists its documents out of order")
+        return found
 
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker maps the files again."""
