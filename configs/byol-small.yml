@@ -1,4 +1,4 @@
-# BYOL with a ResNet-20 on images of 32 x 32: about half an hour for 10,000 of them on two cores.
+# BYOL with a ResNet-20 on images of 32 x 32: about half an hour for 10,000 of them on one core.
 # The data is CIFAR-100's binary version. For your own images, set data.train and data.validation.
 workload: byol
 
@@ -36,7 +36,7 @@ training:
   ema: {decay: 0.97, final_decay: 1, anneal_style: cosine}
 
 trainer:
-  train_epochs: 20
+  train_epochs: 15
 
 logger:
   log_dir: runs/byol-small

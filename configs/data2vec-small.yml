@@ -1,4 +1,4 @@
-# A small data2vec for speech: about half an hour on two cores.
+# A small data2vec for speech: about half an hour on one core.
 # Set data.train to a folder of WAV or FLAC files, or to a tsv manifest.
 workload: data2vec
 

@@ -27,7 +27,7 @@ def is_hidden(name: str) -> bool:
     return name.startswith((".", "__MACOSX", "@eaDir"))
 
 
-def files_under(folder: Path, endings: Container[str]) -> Iterator[str]:
+def files_under(folder: Path, endings: Container[str], deep: bool = True) -> Iterator[str]:
     """In an order that is the same on every file system."""
 
     def refuse(error: OSError) -> None:
@@ -40,7 +40,7 @@ def files_under(folder: Path, endings: Container[str]) -> Iterator[str]:
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not is_hidden(name))
+        folders[:] = sorted(name for name in folders if deep and not is_hidden(name))
         for name in sorted(names):
             if not is_hidden(name) and os.path.splitext(name)[1].lower() in endings:
                 yield os.path.join(parent, name)

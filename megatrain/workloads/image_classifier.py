@@ -17,7 +17,7 @@ from megatrain.trainer import Trainer
 from megatrain.workloads.files import Damage
 from megatrain.workloads.images import geometry
 from megatrain.workloads.images.history import History
-from megatrain.workloads.images.sources import Images, open_images
+from megatrain.workloads.images.sources import Images, open_images, open_validation
 from megatrain.workloads.outline import Outline
 
 NO_LABEL = -100
@@ -105,13 +105,9 @@ def prepared(config: Config) -> tuple[Samples, Samples | None, int]:
             "norm needs 2 of them or more. Raise topology.micro_batch_size."
         )
     logging.getLogger("megatrain").info("%d images of %d classes", len(train), len(train.classes))
-    if data.validation is None:
-        return Samples(train, config, size, True), None, classes
-    validation = open_images(data, "validation")
-    validation.relabel(train.classes)
-    if validation.origin == train.origin:
-        logging.getLogger("megatrain").warning("data.validation names the training images.")
-    return Samples(train, config, size, True), Samples(validation, config, size, False), classes
+    others = open_validation(data, train)
+    validation = Samples(others, config, size, False) if others else None
+    return Samples(train, config, size, True), validation, classes
 
 
 def run(config: Config) -> None:
@@ -127,9 +123,8 @@ def run(config: Config) -> None:
 
 def sample(config: Config, blocks: int) -> tuple[Any, ...]:
     data, train = config.data, None
-    if (
-        isinstance(data.train, Path) and data.train.exists()
-    ):  # The images' size is the larger part of the cost.
+    # The images' size is the larger part of the cost.
+    if isinstance(data.train, Path) and data.train.exists():
         train = open_images(data, "train")
     classes = config.architecture.num_classes or (len(train.classes) if train else 100)
     outline, size = outline_of(config, classes), _size(config, train)

@@ -144,3 +144,21 @@ def test_the_held_out_images_are_the_first_of_pythons_shuffle(tmp_path):
 def test_mistakes_are_named(overrides, message):
     with pytest.raises(UserError, match=message):
         config_of("images", *overrides)
+
+
+def test_without_a_probe_every_image_counts_and_no_classes_are_compared(tmp_path, caplog):
+    photos = class_folders(tmp_path / "photos", each=5)
+    Image.new("RGB", (9, 9)).save(photos / "loose.png")
+    others = class_folders(tmp_path / "others", colours=["green"])
+    splits = Splits.of(config_of(photos, f"data.validation={others}"))
+    assert (len(splits.pairs.images), len(splits.test), caplog.text) == (11, 4, "")
+    assert len(Splits.of(config_of(photos, "architecture.mode=probe")).pairs.images) == 10
+    assert "1 image(s) that are in no class" in caplog.text
+    assert "data.validation names the training images" in caplog.text
+
+
+def test_damage_among_the_held_out_images_is_a_share_of_all(tmp_path):
+    held_out = Splits.of(config_of(class_folders(tmp_path, each=20))).held_out
+    for index in held_out._indices[:2]:
+        Path(held_out.images._files[index]).write_text("damaged")
+    assert [held_out[index][1] < 0 for index in range(4)] == [True, True, False, False]

@@ -173,3 +173,12 @@ def test_damaged_recordings_are_named_and_left_out_up_to_a_share(tmp_path, caplo
 def test_mistakes_are_named(override, message):
     with pytest.raises(UserError, match=message):
         config_of("sounds", override)
+
+
+def test_a_manifest_of_mixed_rates_is_resampled_file_by_file(tmp_path):
+    soundfile.write(sounds(tmp_path, [4000]) / "fine.wav", np.zeros(12000), 48000)
+    (tmp_path / "train.tsv").write_text(".\nfine.wav\t12000\né 0.wav\t4000\n")
+    config = config_of(tmp_path, f"data={{resample: true, validation: {tmp_path}}}")
+    assert Recordings(config, "train").lengths.tolist() == [4000, 4000]
+    with pytest.raises(UserError, match="no valid.tsv"):
+        Recordings(config, "validation")

@@ -12,6 +12,7 @@ from torch.utils.data import Subset
 from megatrain import heartbeat, rng
 from megatrain.engine import Engine
 from megatrain.models.byol import Heads
+from megatrain.trainer.stopping import shield_worker
 from megatrain.workloads.images.views import Batch, Splits, Views
 
 _STEPS_AT_ONCE = 32  # Every rank holds the features of so many batches.
@@ -38,9 +39,7 @@ def score_heads(engine: Engine, splits: Splits) -> dict[str, float]:
     def answers(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         return model.heads(model.backbone(batch.views[0])).argmax(-1), batch.labels
 
-    return accuracies(
-        splits, lambda views: share_right(engine.predict(answers, views, collate_fn=views.collate))
-    )
+    return accuracies(splits, lambda views: share_right(_predict(engine, answers, views, views)))
 
 
 def train_and_score(engine: Engine, splits: Splits) -> dict[str, float]:
@@ -71,12 +70,17 @@ def train_and_score(engine: Engine, splits: Splits) -> dict[str, float]:
             losses.update({name: term.item() / steps for name, term in terms.items()})
 
     def right(views: Views) -> Tensor:
-        found = engine.predict(_features, views, collate_fn=views.collate)
+        found = _predict(engine, _features, views, views)
         return share_right(
             [(heads(x.to(engine.device, wide)).argmax(-1).cpu(), y) for x, y in found]
         )
 
     return accuracies(splits, right) | dict(losses)
+
+
+def _predict(engine: Engine, function: Any, samples: Any, views: Views, **options: Any) -> Any:
+    options |= {"collate_fn": views.collate, "worker_init_fn": shield_worker}
+    return engine.predict(function, samples, **options)
 
 
 def _features(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -90,6 +94,6 @@ def _batches(
     order = torch.randperm(len(views), generator=torch.Generator().manual_seed(seed))
     for number, part in enumerate(order[: len(views) // size * size].split(_STEPS_AT_ONCE * size)):
         chosen: Any = Subset(views, part.tolist())  # type: ignore[arg-type]
-        found = engine.predict(_features, chosen, collate_fn=views.collate, seed=seed + number)
+        found = _predict(engine, _features, chosen, views, seed=seed + number)
         features, labels = (torch.cat(each).split(size) for each in zip(*found, strict=True))
         yield from zip(features, labels, strict=True)

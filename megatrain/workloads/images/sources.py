@@ -1,6 +1,7 @@
 """Labelled images in CIFAR's binary files, in a folder for each class, or in a bucket."""
 
 import io
+import logging
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -99,13 +100,19 @@ class Cifar(Images):
 
 
 class Folders(Images):
-    def __init__(self, root: Path, key: str) -> None:
+    def __init__(self, root: Path, key: str, labelled: bool) -> None:
         with needing_extra("Reading image files", "pillow"):
             import PIL  # noqa: F401
         folders = sorted(p for p in root.iterdir() if p.is_dir() and not is_hidden(p.name))
         found = [(file, each.name) for each in folders for file in files_under(each, ENDINGS)]
         self.origin = root.resolve()
-        if not (found := found or [(file, root.name) for file in files_under(root, ENDINGS)]):
+        loose = [(file, root.name) for file in files_under(root, ENDINGS, deep=False)]
+        if found and loose and labelled:
+            message = "%s: passing over %d image(s) that are in no class's folder, such as %s."
+            logging.getLogger("megatrain").warning(message, key, len(loose), loose[0][0])
+        else:
+            found += loose
+        if not found:
             raise UserError(
                 f"{key}: {root} has no CIFAR files, and no images. Put each class's "
                 f"images in a folder of its own, such as {root / 'cats' / '1.jpg'}."
@@ -151,7 +158,7 @@ class Blobs(Images):
             raise DamagedFile(url, "it does not exist") from None
 
 
-def open_images(data: ImageData, split: str) -> Images:
+def open_images(data: ImageData, split: str, labelled: bool = True) -> Images:
     """`split` is `train` or `validation`. It also picks from a folder that holds both."""
     key, path = f"data.{split}", getattr(data, split)
     if path is None:
@@ -159,15 +166,27 @@ def open_images(data: ImageData, split: str) -> Images:
             f"{key} is not set. Name the folder of CIFAR's binary version, or a folder with one "
             "folder of images for each class."
         )
-    images = (
-        Blobs(path, key, data.cache_dir) if isinstance(path, str) else _local(path, split, data)
-    )
+    if isinstance(path, str):
+        images: Images = Blobs(path, key, data.cache_dir)
+    else:
+        images = _local(path, split, data, labelled)
     if data.labels == "coarse" and images.statistics != CIFAR_100:
         raise UserError(f"data.labels is coarse, but {key} is not CIFAR-100. Leave the key out.")
     return images
 
 
-def _local(path: Path, split: str, data: ImageData) -> Images:
+def open_validation(data: ImageData, train: Images, labelled: bool = True) -> Images | None:
+    if data.validation is None:
+        return None
+    images = open_images(data, "validation", labelled)
+    if labelled:
+        images.relabel(train.classes)
+    if images.origin == train.origin:
+        logging.getLogger("megatrain").warning("data.validation names the training images.")
+    return images
+
+
+def _local(path: Path, split: str, data: ImageData, labelled: bool) -> Images:
     key = f"data.{split}"
     if not path.exists():
         raise UserError(f"{key}: {path} does not exist. Check the path.")
@@ -182,7 +201,7 @@ def _local(path: Path, split: str, data: ImageData) -> Images:
     }
     # A class may be called "train" too, but has no folders in it, and no "test" beside it.
     if not any(found["validation"] or next(each.glob("*/*"), None) for each in found["train"]):
-        return Folders(path, key)
+        return Folders(path, key, labelled)
     if not found[split]:
         raise UserError(f"{key}: {path} has a folder train, but none called val. Name the folder.")
-    return Folders(found[split][0], key)
+    return Folders(found[split][0], key, labelled)

@@ -14,7 +14,7 @@ from megatrain.config.workloads.byol import View
 from megatrain.workloads.files import Damage
 from megatrain.workloads.images import geometry
 from megatrain.workloads.images.colours import view_of
-from megatrain.workloads.images.sources import Images, open_images
+from megatrain.workloads.images.sources import Images, open_images, open_validation
 
 Sample = tuple[list[np.ndarray], int]
 
@@ -34,7 +34,7 @@ class Views:
         self, images: Images, indices: Sequence[int], config: Config, views: Sequence[View] = ()
     ) -> None:
         self.images, self._indices, self._views, data = images, indices, views, config.data
-        self._damage, self._size = Damage(config, len(indices), bool(views)), data.image_size
+        self._damage, self._size = Damage(config, len(images), bool(views)), data.image_size
         usual = self._size if self._size <= 64 else round(self._size * 8 / 7)
         self._edge = data.resize_short_edge or usual
         self._statistics = data.mean or images.statistics[0], data.std or images.statistics[1]
@@ -68,20 +68,19 @@ class Splits(NamedTuple):
 
     @classmethod
     def of(cls, config: Config) -> "Splits":
-        data, images, test = config.data, open_images(config.data, "train"), None
+        data, shape = config.data, config.architecture
+        labelled = shape.mode == "probe" or shape.validate_with_probe
+        images = open_images(data, "train", labelled)
         order, held = list(range(len(images))), data.held_out
         random.Random(0).shuffle(order)
         if 2 * held > len(images):
             held = max(1, len(images) // 10)
             message = "data.held_out is %d, of only %d images. Holding out %d."
             logging.getLogger("megatrain").warning(message, data.held_out, len(images), held)
-        if data.validation is not None:
-            others = open_images(data, "validation")
-            others.relabel(images.classes)
-            test = Views(others, range(len(others)), config)
+        others = open_validation(data, images, labelled)
         return cls(
             Views(images, order[held:], config, [data.first_view, data.second_view]),
             Views(images, order[held:], config, [data.first_view]),
             Views(images, order[:held], config) if held else None,
-            test,
+            Views(others, range(len(others)), config) if others else None,
         )

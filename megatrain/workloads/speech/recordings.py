@@ -1,6 +1,7 @@
 """Recordings in a tsv manifest or a folder."""
 
 import io
+import os
 import re
 from pathlib import Path
 from typing import IO, Any
@@ -17,8 +18,7 @@ from megatrain.workloads.files import Damage, DamagedFile, files_under
 _ENDINGS = (".wav", ".flac", ".ogg")
 _MANIFESTS = {"train": "train.tsv", "validation": "valid.tsv"}
 _IN_ARCHIVE = re.compile(r"(.+\.zip):([0-9]{1,18}):([0-9]{1,10})")
-_ROW = re.compile(r'"?(.+?)"?\t+\s*([0-9]{1,15})\s*')
-_MOST_LINE_CHARACTERS, _MOST_ROWS = 10_000, 10**8
+_COUNT = re.compile(r"[0-9]{1,15}")
 
 
 class Recordings:
@@ -34,7 +34,17 @@ class Recordings:
             )
         if (path / _MANIFESTS[split]).is_file():
             path /= _MANIFESTS[split]
-        rows = self._scanned(config, path) if path.is_dir() else self._listed(path, key)
+        elif any((path / name).is_file() for name in _MANIFESTS.values()):
+            raise UserError(
+                f"{key}: {path} has a manifest, but no {_MANIFESTS[split]}, and its recordings "
+                f"belong to the other split. Name a manifest, or set {key} to null."
+            )
+        if path.is_dir():
+            rows = self._measured(config, list(files_under(path, _ENDINGS)))
+        elif config.data.resample:  # Each file may count at a rate of its own.
+            rows = self._measured(config, [name for name, _ in self._listed(path, key)])
+        else:
+            rows = self._listed(path, key)
         usable = [(name, n) for name, n in rows if n >= config.data.min_sample_size]
         if not rows:
             raise UserError(f"{key}: {path} has no WAV, FLAC or Ogg files. Name a folder of some.")
@@ -76,22 +86,21 @@ class Recordings:
         with _opened(name) as file:
             return file.frames, self._ratio(name, file.samplerate)
 
-    def _scanned(self, config: Config, folder: Path) -> list[tuple[str, int]]:
-        names = list(files_under(folder, _ENDINGS))
+    def _measured(self, config: Config, names: list[str]) -> list[tuple[str, int]]:
         damage = Damage(config, len(names))
         found = (damage.attempt(lambda i: self._measure(names[i]), i) for i in range(len(names)))
         return [(n, int(each[0] * each[1])) for n, each in zip(names, found, strict=True) if each]
 
     def _listed(self, manifest: Path, key: str) -> list[tuple[str, int]]:
-        """The first file that can be read says at which rate the manifest counts."""
+        """The first file that can be read shows that the folder and the rate are right."""
         rows = read_manifest(manifest, key)
         for name, _ in rows[:100]:
             try:
-                ratio = self._measure(name)[1]
+                self._measure(name)
             except DamagedFile as error:
                 cause = error
             else:
-                return [(name, int(length * ratio)) for name, length in rows]
+                return rows
         if rows:
             raise UserError(
                 f"{key}: {cause}, like those before it. Check the folder atop {manifest}."
@@ -102,22 +111,19 @@ class Recordings:
 def read_manifest(path: Path, key: str) -> list[tuple[str, int]]:
     root, rows = None, []
     for number, line in enumerate(read_lines(path, what=key), start=1):
-        if len(line) > _MOST_LINE_CHARACTERS or number > _MOST_ROWS:
-            raise UserError(
-                f"{key} {path}, line {number}: a manifest may have {_MOST_ROWS:,} lines of "
-                f"{_MOST_LINE_CHARACTERS:,} characters. Check that this is the file you meant."
-            )
         if not line.strip():
             continue
-        row = _ROW.fullmatch(line)
+        name, _, count = line.rstrip().rpartition("\t")
+        name = name.rstrip("\t").removeprefix('"').removesuffix('"')
+        row = name and _COUNT.fullmatch(count.strip())
         if root is None and not row:
             given = Path(line.strip().strip('"'))
-            root = given if given.is_dir() else path.parent / given
+            root = given if os.path.isdir(given) else path.parent / given
         elif root is None or not row:
             wanted = "the recordings' folder" if root is None else "a path, a tab, and its samples"
             raise UserError(f"{key} {path}, line {number}: it should hold {wanted}.")
         else:
-            rows.append((f"{root}/{row[1]}" if row[1][0] != "/" else row[1], int(row[2])))
+            rows.append((name if name[0] == "/" else f"{root}/{name}", int(count)))
     return rows
 
 
