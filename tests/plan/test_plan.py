@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from megatrain.plan.prediction import Layout, Predictor
 from megatrain.plan.probe import PHASES, Probe
 from megatrain.plan.search import USABLE
 from tests import oracle
+from tests.plan.live_tensors import fullest_rank
 
 ROOT = Path(__file__).resolve().parents[2]
 TINY = ROOT / "configs/gpt-tiny.yml"
@@ -83,6 +85,31 @@ def test_a_layout_holds_what_the_formulas_say():
     lean = predictor.predict(layout._replace(recompute="every_layer"), True)
     assert lean.memory.activations < whole.activations
     assert lean.seconds > predictor.predict(layout, True).seconds
+
+
+MEASURED = {
+    "ZeRO-0": Layout(1, 1, 2, 2, 4, False, "1f1b", 1, (4,), "disabled", 0),
+    "ZeRO-1, recompute": Layout(1, 1, 2, 2, 4, False, "1f1b", 1, (4,), "every_layer", 1),
+    "ZeRO-2": Layout(1, 1, 2, 2, 4, False, "1f1b", 1, (4,), "disabled", 2),
+    "ZeRO-3": Layout(1, 1, 2, 2, 4, False, "1f1b", 1, (4,), "disabled", 3),
+    "stages": Layout(1, 2, 1, 4, 4, False, "1f1b", 1, (2, 2), "disabled", 0),
+}
+
+
+@pytest.mark.parametrize(("name", "length"), [*zip(MEASURED, [64, 128] * 3, strict=False)])
+def test_e7_the_memory_of_each_kind_is_that_of_the_live_tensors(pool, name, length):
+    layout, own = MEASURED[name], ["training.precision=float32", "architecture.dropout=0"]
+    real = config(*own, f"data.sequence_length={length}", *settings(layout))
+    found = costs.described(job_of(real, None), real, H100, [1])
+    planned = (
+        Predictor(found, replace(H100.machine(""), is_gpu=False), False)
+        .predict(layout, True)
+        .memory
+    )
+    measured = pool.run(2, fullest_rank, real, 4)[0]
+    assert planned[:3] == pytest.approx(measured[:3], rel=0.1)
+    assert planned.activations == pytest.approx(measured[3], rel=0.25)
+    assert sum(planned) == pytest.approx(sum(measured), rel=0.1)
 
 
 def test_a_larger_micro_batch_scales_the_work_and_not_the_weights():
