@@ -23,7 +23,7 @@ def run(*words):
 def test_a_starter_is_a_valid_config_with_a_comment_on_each_key(tmp_path, name):
     path = tmp_path / "a new folder" / "né.yml"
     assert f"megatrain launch '{path}'" in run("init", name, "-o", path)
-    assert (Config.from_file(path).workload or "script") == name
+    assert (Config.from_file(path).for_world(8).workload or "script") == name
     lines = path.read_text().splitlines()
     for before, line in zip(lines, lines[1:], strict=False):
         assert ": " not in line or "# " in line or before.strip().startswith("# ")

@@ -155,7 +155,7 @@ MASKED_WORDS = WorkloadSchema(
             "initializer_range": 0.07,
         },
         "data": {"train": None, "sequence_length": 16, "mask_probability": 0.25},
-        "topology": {"global_batch_size": 128, "micro_batch_size": 32},
+        "topology": {"global_batch_size": 128, "micro_batch_size": 16},
         "learning_rate_scheduler": {"learning_rate": 0.003, "learning_rate_decay_style": "wsd"},
         "trainer": {"train_iterations": 450},
     },

@@ -182,7 +182,7 @@ SCHEMA = WorkloadSchema(
     starter={
         "architecture": {"backbone": "resnet18", "hidden_size": 1024, "projection_size": 128},
         "data": {"train": "images", "image_size": 96},
-        "topology": {"global_batch_size": 128, "micro_batch_size": 32},
+        "topology": {"global_batch_size": 128, "micro_batch_size": 16},
         "optimizer": {"method": "lars", "lars_form": "byol", "gradient_clipping": 0},
         "learning_rate_scheduler": {"learning_rate": 1, "learning_rate_base_batch_size": 256},
         "training": {

@@ -307,7 +307,7 @@ SCHEMA = WorkloadSchema(
     starter={
         "architecture": {"embed_dim": 256, "num_heads": 4, "depth": 4, "average_top_k_layers": 4},
         "data": {"train": "recordings", "resample": False, "max_tokens": 320_000},
-        "topology": {"global_batch_size": 4, "micro_batch_size": 1},
+        "topology": {"global_batch_size": 8, "micro_batch_size": 1},
         "learning_rate_scheduler": {"learning_rate": 5e-4},
         "training": {"ema": {"decay": 0.99, "final_decay": 0.999}},
         "trainer": {"train_iterations": 10_000},

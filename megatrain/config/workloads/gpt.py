@@ -195,7 +195,7 @@ SCHEMA = WorkloadSchema(
             "num_attention_heads": 6,
         },
         "data": {"train": None, "validation_fraction": 0.1, "sequence_length": 128},
-        "topology": {"global_batch_size": 16, "micro_batch_size": 4},
+        "topology": {"global_batch_size": 16, "micro_batch_size": 2},
         "learning_rate_scheduler": {"learning_rate": 0.002},
         "trainer": {"train_iterations": 500, "eval_interval": 100},
     },

@@ -143,7 +143,7 @@ SCHEMA = WorkloadSchema(
     starter={
         "architecture": {"model": "cifar_resnet20_v2"},
         "data": {"train": "images", "validation": None, "image_size": 32},
-        "topology": {"global_batch_size": 64, "micro_batch_size": 32},
+        "topology": {"global_batch_size": 128, "micro_batch_size": 16},
         "learning_rate_scheduler": {"learning_rate": 0.003},
         "trainer": {"train_epochs": 20},
     },
