@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch._dynamo
 
+import megatrain.trainer  # noqa: F401  Once, and not in every forked rank.
 from tests.gpu_pool import GpuPool
 from tests.pool import Pool
 

@@ -4,6 +4,7 @@ The ranks are forked from the test process, which has paid for importing torch a
 gets new ones, so that a rank which fails or hangs spoils no later test.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -84,6 +85,7 @@ def _read(reader, rank):
 
 
 def _rank_main(rank, ranks, folder, gpus, writer, function, args):
+    gc.freeze()  # A collection would copy every page that this process shares with its parent.
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if not gpus:

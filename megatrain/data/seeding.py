@@ -2,11 +2,12 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
+
+from megatrain import rng
 
 
 def seed_of(*address: int | str) -> int:
@@ -22,15 +23,8 @@ def reseed(*address: int | str) -> None:
     torch.default_generator.manual_seed(seed_of("torch", *address))
 
 
-@contextmanager
-def kept_generators() -> Iterator[None]:
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
+def kept_generators() -> AbstractContextManager[None]:
+    return rng.preserved(torch.device("cpu"))
 
 
 def permutation(length: int, seed: int, epoch: int) -> np.ndarray:

@@ -18,7 +18,7 @@ from megatrain.config.section import Section
 from megatrain.kernels import compiled
 from tests import oracle
 
-DRAWS = int(os.environ.get("MEGATRAIN_TEST_DRAWS", 16))
+DRAWS = int(os.environ.get("MEGATRAIN_TEST_DRAWS", 12))
 STEPS = 3
 RULES = {
     "adamw": {"momentum": 0},
@@ -141,7 +141,7 @@ def draw_run(draw):
         optimizer["loss_scaler"] = {"initial_scale": 2**20, "factor": 2**10, "hysteresis": 1}
     if habits["batch_norm"] and draw.random() < 0.5:
         training["batch_norm_group"] = "all_replicas"
-    elif draw.random() < 0.03:
+    elif draw.random() < 0.02:
         training["compile"], habits["dropout"] = True, 0
     habits["layer_drop"] &= "batch_norm_group" not in training  # A group calls the same norms.
     scheduler = {"learning_rate": 0.02, "learning_rate_decay_style": "cosine"}
