@@ -6,8 +6,10 @@ import io
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TextIO
 
 from megatrain.errors import UserError
@@ -34,6 +36,19 @@ _UNPACKERS = {
 
 Report = Callable[[int], object]
 """Is told how many more bytes of a file have been read."""
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise for a name such as `~data`."""
+    return Path(os.path.expanduser(path))
+
+
+def each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook`. By itself, `json` keeps the last of two and says nothing."""
+    if len(found := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {key[:40]!r} twice")
+    return found
 
 
 def read_text(

@@ -12,6 +12,7 @@ from megatrain import textfiles, trees
 from megatrain.topology import group
 from megatrain.workloads.speech.recordings import read_manifest
 from megatrain.workloads.squad.questions import read_questions
+from megatrain.workloads.text.corpus import Corpus
 from tests import oracle
 
 
@@ -67,7 +68,9 @@ def test_a_manifest_with_an_endless_line_is_refused(tmp_path):
     [("[" * 10**5, "recursion"), (json.dumps({"data": []})[:-1] + ', "data": 1}', "'data' twice")],
     ids=["deep", "repeated key"],
 )
-def test_a_squad_file_that_json_would_misread_is_refused(tmp_path, text, message):
+def test_a_file_that_json_would_misread_is_refused(tmp_path, text, message):
     (path := tmp_path / "train.json").write_text(text)
     with pytest.raises(mt.UserError, match=message):
         read_questions(path)
+    with pytest.raises(mt.UserError, match=message):
+        list(Corpus.at(path, "text").lines())

@@ -18,6 +18,7 @@ from megatrain.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE, is_plain_n
 from megatrain.checkpoint.reader import Checkpoint
 from megatrain.checkpoint.search import find_checkpoint
 from megatrain.checkpoint.tensorfile import TensorType, header_bytes, raw_bytes
+from megatrain.textfiles import user_path
 from megatrain.topology import Piece
 
 FILE_BYTES = 5 * 10**9
@@ -30,7 +31,7 @@ def export_checkpoint(
     path: str | os.PathLike[str], out: str | os.PathLike[str], averaged: bool = False
 ) -> Checkpoint:
     """Write the weights of the checkpoint that `path` means, in this process alone."""
-    checkpoint = find_checkpoint(Path(path).expanduser())
+    checkpoint = find_checkpoint(user_path(path))
     source = checkpoint.source("model")
     if averaged:
         if not checkpoint.source("ema").types:
@@ -62,7 +63,7 @@ class Export:
 
     def write(self, out: str | os.PathLike[str]) -> None:
         """Write one file if `out` ends in .safetensors, and otherwise a folder."""
-        out = Path(out).expanduser()
+        out = user_path(out)
         one_file = out.suffix == ".safetensors"
         folder = out.parent if one_file else out
         in_order = dict(_in_file_order(self._types))

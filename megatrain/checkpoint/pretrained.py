@@ -9,6 +9,7 @@ from megatrain.checkpoint.boxes import Box, cut
 from megatrain.checkpoint.errors import CheckpointError, DamagedError
 from megatrain.checkpoint.source import Source, StoredBox
 from megatrain.checkpoint.tensorfile import TensorType, read_header
+from megatrain.textfiles import user_path
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -16,7 +17,7 @@ INDEX_FILE = "model.safetensors.index.json"
 
 def open_safetensors(path: str | os.PathLike[str]) -> Source:
     """Open a safetensors file, an index of several, or a folder; only headers are read."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     types: dict[str, TensorType] = {}
     boxes: dict[str, list[StoredBox]] = {}
     try:

@@ -2,18 +2,20 @@
 
 import difflib
 import json
+import os
 import shlex
 from pathlib import Path
 
 import click
 
 from megatrain.errors import UserError
+from megatrain.textfiles import user_path
 
 _SCHEMA_FILE = "megatrain.schema.json"
 _HEAD = f"""\
 # yaml-language-server: $schema={_SCHEMA_FILE}
 # `megatrain launch FILE` runs this, and `megatrain check FILE` shows every other key.
-# null stands for a key's default.
+# Delete a key to get its default.
 
 """
 
@@ -41,8 +43,10 @@ def init(workload: str, output: Path) -> None:
         near = difflib.get_close_matches(workload.lower(), names, n=1)
         advice = f"Did you mean {near[0]}?" if near else "Name the file to write with --output."
         raise UserError(f"{workload!r} is not one of {', '.join(names)}. {advice}")
-    path = output.expanduser()
-    if path.name == _SCHEMA_FILE or path.exists():
+    path = user_path(output)
+    if path.suffix not in (".yml", ".yaml"):
+        raise UserError(f"--output {output} names the config's file. End it in .yml.")
+    if os.path.lexists(path):
         raise UserError(f"{output} is taken, and stays as it is. Name a new file with --output.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from megatrain.errors import UserError
+from megatrain.textfiles import user_path
 
 _PATH = click.Path(path_type=Path)
 
@@ -47,5 +48,5 @@ def prepare(
         raise UserError("--vocab-size is for training a tokenizer. Drop it, or --tokenizer.")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("megatrain").setLevel(logging.INFO)
-    paths, size = [path.expanduser() for path in inputs], vocab_size or 32000
-    click.echo(preparing.prepare(paths, output.expanduser(), tokenizer, size, text_key, overwrite))
+    paths, size = [user_path(path) for path in inputs], vocab_size or 32000
+    click.echo(preparing.prepare(paths, user_path(output), tokenizer, size, text_key, overwrite))

@@ -14,6 +14,14 @@ from megatrain.textfiles import read_text
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # counted with every alias expanded
+_SLIPS = {
+    "'\\t'": "YAML does not allow a tab here. Indent with spaces.",
+    "expected ':'": "this is no `key: value` pair. Put a colon and a space after the key.",
+    "values are not allowed": "not valid YAML. Check the indentation, and that here and on the "
+    "line before each key has a colon and a space. Put quotes around a value with a colon in it.",
+    "escape": "a backslash in double quotes starts an escape. Use single quotes.",
+    "another document": "a second document starts here. Remove the `---`.",
+}
 
 
 class _Constructor(SafeConstructor):
@@ -40,6 +48,11 @@ _Constructor.add_constructor("tag:yaml.org,2002:value", SafeConstructor.construc
 def read_document(path: str | os.PathLike[str], *, what: str = "config") -> dict[str, Any]:
     """The mapping that a YAML or JSON file holds."""
     source = f"{what} {path}"
+    if os.fspath(path).endswith(".py"):
+        raise UserError(
+            f"{path} is a script, and this takes a config. Name the script in one as "
+            "runner.script; `megatrain init script` writes such a config."
+        )
     document = parse_yaml(read_text(path, what=what, max_characters=MAX_CHARACTERS), source)
     if document is None:
         raise UserError(f"{source} is empty. Check that this is the file you meant.")
@@ -119,15 +132,17 @@ def _too_deep(source: str) -> UserError:
 
 def _syntax_message(error: MarkedYAMLError, text: str, source: str) -> str:
     # The reader's own message quotes the line, which may hold a secret.
-    mark = error.problem_mark or error.context_mark
+    lacks_colon = "expected ':'" in str(error.problem)  # noticed only on the line after
+    mark = error.context_mark if lacks_colon else error.problem_mark or error.context_mark
     place = f"{source}, line {mark.line + 1}" if mark and "\n" in text else source
     if isinstance(error, _RepeatedKey):
         return f"{place}: {error.problem}"
     if "\xa0" in text:  # pasted from a web page
         line = text.partition("\xa0")[0].count("\n") + 1
         return f"{place}: not valid YAML. Line {line} has a no-break space: type a plain one."
-    if "'\\t'" in str(error.problem):
-        return f"{place}: YAML does not allow a tab here. Indent with spaces."
+    for sign, advice in _SLIPS.items():
+        if sign in str(error.problem):
+            return f"{place}: {advice}"
     return (
         f"{place}: not valid YAML ({error.problem or error.context}). "
         "Check the indentation, brackets and quotes."

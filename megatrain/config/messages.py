@@ -75,7 +75,7 @@ def _all_keys(model: type[Section], prefix: str = "") -> Iterator[str]:
 
 def _expectation(found: ErrorDetails) -> str:
     message = _REWORDED.get(found["type"]) or re.sub(r"^\w+ should", "it should", found["msg"])
-    if found["type"] == "literal_error":
+    if found["type"] == "literal_error" and found["input"] is not None:
         choices = re.findall(r"'([^']*)'", found["ctx"]["expected"])
         for near in difflib.get_close_matches(str(found["input"]).lower(), choices, n=1):
             return f"{message}. Did you mean {near}?"

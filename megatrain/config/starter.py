@@ -27,7 +27,11 @@ def starter(name: str) -> str:
     """YAML for the workload `name`, or for `SCRIPT`."""
     sections, workload = Config.subsections(), WORKLOADS.get(name)
     settings: dict[str, Any] = {
-        "topology": {"model_parallel_size": 1, "pipe_parallel_size": 1, "data_parallel_size": None},
+        "topology": {
+            "model_parallel_size": 1,
+            "pipe_parallel_size": None,
+            "data_parallel_size": None,
+        },
         "optimizer": {"method": "adamw", "zero_stage": 1},
         "learning_rate_scheduler": {"learning_rate": 0, "learning_rate_warmup_fraction": 0.1},
         "training": {"precision": None, "weight_decay": 0.01},

@@ -108,7 +108,7 @@ class TopologyConfig(Section):
                 raise ValueError(
                     f"layers_per_stage {list(self.layers_per_stage)} has {stages} entries, but "
                     f"pipe_parallel_size is {self.pipe_parallel_size}. Give one for each stage, "
-                    "or set layers_per_stage to null for a balanced split."
+                    "or set one of the two keys to null."
                 )
         # Written past Pydantic, so that its record of the fields that were set stays true.
         self.__dict__.update(derive_sizes(given, world_size))

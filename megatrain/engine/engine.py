@@ -27,6 +27,7 @@ from megatrain.errors import UserError
 from megatrain.optim import Optimizer
 from megatrain.pipeline import Anatomy, Layout, Pipeline, Stage
 from megatrain.profiling import Profiler
+from megatrain.textfiles import user_path
 from megatrain.topology import Topology, default_device, world_size
 
 
@@ -175,7 +176,7 @@ class Engine:
         With `wait=False` this returns after a copy, and the writing goes on beside training.
         """
         self._meet("save")
-        return self.checkpoints.save(Path(folder).expanduser(), wait=wait)
+        return self.checkpoints.save(user_path(folder), wait=wait)
 
     def load(self, folder: str | os.PathLike[str], model_only: bool = False) -> Path:
         """Load a checkpoint of any layout, or the latest in a folder of them, and return its path.
@@ -183,12 +184,12 @@ class Engine:
         `model_only` leaves the step, the optimizer and registered state as they are.
         """
         self._meet("load")
-        return self.checkpoints.load(Path(folder).expanduser(), model_only)
+        return self.checkpoints.load(user_path(folder), model_only)
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write the whole master weights and the buffers as plain safetensors."""
         self._meet("export")
-        self.checkpoints.export(Path(folder))
+        self.checkpoints.export(user_path(folder))
 
     def register_state(self, name: str, obj: Any) -> None:
         """Keep `obj`, which has `state_dict` and `load_state_dict`, in every checkpoint."""

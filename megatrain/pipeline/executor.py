@@ -11,7 +11,7 @@ from torch import Tensor
 from megatrain import heartbeat, rng, schedule, timeline, trees
 from megatrain.pipeline.backward import BackwardRun
 from megatrain.pipeline.chunk import Activations, ChunkRun
-from megatrain.pipeline.effects import BufferCopies
+from megatrain.pipeline.effects import BufferCopies, attributes_restored
 from megatrain.pipeline.logged import Logged
 from megatrain.pipeline.rehearsal import Rehearser
 from megatrain.pipeline.route import Result, Route
@@ -190,7 +190,7 @@ class _Step:
         with stage.residency.forward(stage.layout.blocks[chunk]):
             if flight is not None and micro_batch is not None:
                 run = ChunkRun(stage, chunk, flight.route, flight.received)
-                with flight.buffers.in_use():
+                with attributes_restored(stage.anatomy.modules, False), flight.buffers.in_use():
                     flight.outputs = _outputs(run, run.run(lambda: micro_batch.start(stage.device)))
 
     def _reducing(self, chunk: int, index: int) -> AbstractContextManager[None]:

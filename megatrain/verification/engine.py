@@ -102,7 +102,7 @@ class VerifyingEngine(Engine):
     def train_step(self, batch: Any) -> StepResult:
         step, checks = split_batch(batch, geometry(self)), self._checks
         address, number = self._address(self.global_step), self.global_step + 1
-        parts, state = self._all_parts(step, address), self.full_state_dict()
+        parts, state = self._all_parts(step, address), self._tensors()
         if checks:
             checks.plain.adopt(state, self.model)
             checks.plain.optimizer.total_steps = self.optimizer.total_steps
@@ -117,7 +117,7 @@ class VerifyingEngine(Engine):
                 self._stepper.train(step, address, number)
         with self._catching(update=True) as gradients:
             result = super().train_step(step)
-        state = self.full_state_dict()
+        state = self._tensors()
         samples = self._collating.samples if self._collating else []
         if result.skipped:
             self.report.notes["skipped"] = "Steps that made no update are left out."
@@ -155,6 +155,10 @@ class VerifyingEngine(Engine):
             custom=options.get("optimizer"),
             schedule=options.get("schedule"),
         )
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """Modules' extra state may be anything, and the checks' own passes may move it."""
+        return {n: v for n, v in self.full_state_dict().items() if not n.endswith("_extra_state")}
 
     def _all_parts(self, step: MicroBatches, address: tuple[object, ...]) -> list[Part]:
         """On rank 0, every replica's micro-batches in their order."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from megatrain import heartbeat
 from megatrain.errors import UserError
+from megatrain.textfiles import user_path
 from megatrain.workloads.extras import needing_extra
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -15,7 +16,7 @@ def find_file(model: str, file: str, key: str) -> Path | None:
 
     `key` is the setting that names the model. What was downloaded before is not fetched again.
     """
-    folder = Path(model).expanduser()
+    folder = user_path(model)
     if folder.is_dir():
         return folder / file if (folder / file).is_file() else None
     if folder.exists() or not _HUB_NAME.fullmatch(model):

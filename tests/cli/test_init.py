@@ -76,3 +76,12 @@ def test_the_schema_and_the_config_agree(text, valid):
         assert not valid
     else:
         assert valid
+
+
+def test_odd_names_give_no_traceback(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run("init", "-o", "~nobody-here.yml")
+    assert Path("~nobody-here.yml").is_file()
+    for name, message in ("x" * 300 + ".yml", "too long"), ("new/", "End it in .yml"):
+        with pytest.raises(UserError, match=message):
+            run("init", "-o", name)

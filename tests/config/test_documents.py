@@ -76,3 +76,19 @@ def test_any_text_gives_a_config_or_a_user_error(text):
                 {"scheduler": {"learning_rate": 1}}, overrides=[f"{key}={text}"]
             )
             assert Config.from_dict(made.to_dict()).topology.world_size >= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.yml", "a: 1\nb:2\nc: 3\n", "line 2: .* a colon and a space"),
+        ("a.yml", "a:\n  b:2\n  c: 3\n", "line 3: .* line before"),
+        ("a.yml", 'a: 1\nb: "C:\\Users"\n', "line 2: .* single quotes"),
+        ("a.yml", "a: 1\n---\nb: 2\n", "line 2: a second document"),
+        ("train.py", "import torch\n", "runner.script"),
+    ],
+)
+def test_common_slips_get_their_own_fix(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=message):
+        read_document(tmp_path / name)

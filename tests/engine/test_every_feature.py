@@ -56,7 +56,9 @@ class Block(oracle.Block):
 
     def forward(self, hidden):
         mt.log("size", hidden.square().mean())
-        return super().forward(self.batch_norm(hidden.flatten(0, 1)).view_as(hidden))
+        # Without the sum, the last bias's gradient would be rounding, which LAMB blows up.
+        normalised = self.batch_norm(hidden.flatten(0, 1)).view_as(hidden)
+        return super().forward((hidden + normalised) / 2)
 
 
 @dataclass

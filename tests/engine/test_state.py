@@ -276,9 +276,12 @@ class Counting(torch.nn.Linear):
         self.seen = state["seen"]
 
 
+AGAIN = {"activation_checkpointing_type": "every_pipe_stage"}
+
+
 def counted(pipe, folder):
     model = torch.nn.Sequential(Counting(2, 2), Counting(2, 2))
-    config = mt.Config.from_dict(settings(pipe=pipe))
+    config = mt.Config.from_dict(settings(pipe=pipe, topology=AGAIN))
     engine = mt.Engine(model, lambda model, batch: model(batch).sum(), config)
     if any(folder.iterdir()):
         engine.load(folder)
@@ -292,3 +295,13 @@ def test_a_modules_extra_state_is_kept_from_the_stage_that_runs_it(pool, tmp_pat
     fresh = torch.nn.Sequential(Counting(2, 2), Counting(2, 2))
     fresh.load_state_dict(pool.run(1, counted, 1, tmp_path)[0])
     assert [layer.seen for layer in fresh] == [8, 8]
+
+
+def test_extra_state_that_cannot_be_saved_is_named_and_stops_no_save(tmp_path, caplog, monkeypatch):
+    config, model = mt.Config.from_dict(settings()), torch.nn.Sequential(Counting(2, 2))
+    job = model, lambda model, batch: model(batch).square().mean(), config
+    assert mt.verify(*job, [torch.ones(4, 2)]).endswith("Verified.")
+    monkeypatch.setattr(Counting, "get_extra_state", lambda _: torch.float32)
+    with caplog.at_level(logging.WARNING):
+        assert mt.Engine(*job).save(tmp_path).is_dir()
+    assert "The extra state of '0' is not saved" in caplog.text

@@ -37,7 +37,7 @@ class Recordings:
         elif any((path / name).is_file() for name in _MANIFESTS.values()):
             raise UserError(
                 f"{key}: {path} has a manifest, but no {_MANIFESTS[split]}, and its recordings "
-                f"belong to the other split. Name a manifest, or set {key} to null."
+                f"belong to the other split. Name a manifest, or another folder."
             )
         if path.is_dir():
             rows = self._measured(config, list(files_under(path, _ENDINGS)))

@@ -1,14 +1,13 @@
 """Reads the JSON of SQuAD v1.1 and v2.0."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from megatrain.errors import UserError
-from megatrain.textfiles import read_text
+from megatrain.textfiles import each_key_once, read_text
 
 _KINDS: dict[type, str] = {list: "a list", str: "text"}
 
@@ -37,7 +36,7 @@ def read_questions(path: Path) -> Questions:
     if not text.strip():
         raise UserError(f"SQuAD file {path} is empty. Check that this is the file you meant.")
     try:
-        document = json.loads(text, strict=False, object_pairs_hook=_each_key_once)
+        document = json.loads(text, strict=False, object_pairs_hook=each_key_once)
     except json.JSONDecodeError as error:
         raise UserError(
             f"SQuAD file {path}, line {error.lineno}: not valid JSON ({error.msg}). It must be "
@@ -56,13 +55,6 @@ def read_questions(path: Path) -> Questions:
         seen.add(item.id)
     marked = any("is_impossible" in entry for entry, _, _ in entries)
     return Questions(items, marked or len({bool(item.answers) for item in items}) > 1)
-
-
-def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):
-        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"an object has the key {key[:40]!r} twice")
-    return found
 
 
 def _field(holder: Any, name: str, kind: type, place: str) -> Any:

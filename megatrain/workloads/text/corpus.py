@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from megatrain import heartbeat
 from megatrain.errors import UserError
-from megatrain.textfiles import Report, read_blocks
+from megatrain.textfiles import Report, each_key_once, read_blocks
 from megatrain.workloads.cache import digest
 
 TOKENIZER_SUFFIX = ".tokenizer"
@@ -26,7 +26,8 @@ _SUFFIXES = (*_TEXT_SUFFIXES, *_JSON_SUFFIXES)
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _NOT_TEXT = (".zip", ".tar", ".tgz", ".parquet", ".pdf", ".docx", ".csv", ".tsv")
 _GAP = re.compile(r"[\s,]*")
-_DECODER = json.JSONDecoder(strict=False, parse_int=float)  # `int` refuses a long number
+# `int` would refuse a long number, in a field that nobody reads.
+_DECODER = json.JSONDecoder(strict=False, parse_int=float, object_pairs_hook=each_key_once)
 
 log = logging.getLogger("megatrain")
 
@@ -69,8 +70,10 @@ class Corpus:
                 continue
             try:
                 yield from ([text] for text in _json_texts(blocks, path, self.text_key))
-            except RecursionError:
-                raise UserError(f"corpus {path} has a record nested too deep. Remove it.") from None
+            except UserError:
+                raise
+            except (ValueError, RecursionError) as error:
+                raise UserError(f"corpus {path} cannot be read: {error}. Correct it.") from None
 
     def lines(self) -> Iterator[str]:
         """Those that are not blank. A very long one comes in parts."""

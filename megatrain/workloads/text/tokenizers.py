@@ -5,12 +5,12 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
 from megatrain.errors import UserError
+from megatrain.textfiles import user_path
 from megatrain.workloads.cache import digest
 from megatrain.workloads.extras import needing_extra
 from megatrain.workloads.hub import find_file
@@ -161,7 +161,7 @@ def load(name: str, key: str) -> Tokenizer:
 
 
 def find(name: str, key: str) -> Tokenizer | None:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_file():
         kind = {".json": "tokenizer.json", ".txt": "vocab.txt"}.get(path.suffix, SENTENCEPIECE_FILE)
         paths, home = {kind: path}, str(path.parent.absolute())
