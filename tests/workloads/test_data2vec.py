@@ -108,7 +108,7 @@ def test_a_manifest_as_windows_saves_it_with_stereo_and_a_file_in_an_archive(tmp
     rows = [
         str(tmp_path),
         "",
-        "é.wav\t4000",
+        '"é.wav"\t"4000"',
         f"all.zip:31:{(tmp_path / 'é.wav').stat().st_size}\t4000 ",
         "x\t9",
     ]

@@ -115,13 +115,15 @@ def read_manifest(path: Path, key: str) -> list[tuple[str, int]]:
             continue
         name, _, count = line.rstrip().rpartition("\t")
         name = name.rstrip("\t").removeprefix('"').removesuffix('"')
-        row = name and _COUNT.fullmatch(count.strip())
+        row = name and _COUNT.fullmatch(count := count.strip(' "'))
         if root is None and not row:
             given = Path(line.strip().strip('"'))
             root = given if os.path.isdir(given) else path.parent / given
         elif root is None or not row:
             wanted = "the recordings' folder" if root is None else "a path, a tab, and its samples"
-            raise UserError(f"{key} {path}, line {number}: it should hold {wanted}.")
+            raise UserError(
+                f"{key} {path}, line {number}: it should hold {wanted}, but has {line[-80:]!r}."
+            )
         else:
             rows.append((name if name[0] == "/" else f"{root}/{name}", int(count)))
     return rows
