@@ -33,7 +33,11 @@ _REWORDED = {
 
 def explain(error: ValidationError, root: type[Section]) -> str:
     """One line for each problem that was found in a config of type `root`."""
-    problems = list(dict.fromkeys(line for found in error.errors() for line in _lines(found, root)))
+    try:
+        findings = error.errors()
+    except UnicodeEncodeError as cause:  # Pydantic cannot even name such a key.
+        return f"{cause.object[:_LONGEST_VALUE]!r} is not UTF-8 text. Type it again."
+    problems = list(dict.fromkeys(line for found in findings for line in _lines(found, root)))
     if len(problems) == 1:
         return problems[0]
     return f"{len(problems)} problems:\n  " + "\n  ".join(problems[:_MOST_PROBLEMS])

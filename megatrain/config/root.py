@@ -70,8 +70,6 @@ class Config(Section):
             return config
         except ValidationError as error:
             raise UserError(explain(error, cls)) from None
-        except UnicodeEncodeError as error:  # Pydantic cannot even name such a key.
-            raise UserError(f"{error.object[:80]!r} is not UTF-8 text. Type it again.") from None
 
     @classmethod
     def from_file(

@@ -22,6 +22,8 @@ class Logging(Block):
 def compiled_run(case, settings, backend):
     compiled.BACKEND = backend
     counters.clear()
+    # Older torch generates code that keeps the fused kernel's sums in float32, even for float64.
+    torch.backends.cuda.enable_flash_sdp(backend != "inductor" or torch.__version__ >= "2.13")
     return trained(case, settings), counters["stats"]["unique_graphs"]
 
 

@@ -126,7 +126,7 @@ def test_a_manifest_as_windows_saves_it_with_stereo_and_a_file_in_an_archive(tmp
         ("a.wav\t5", "line 1: it should hold the recordings' folder"),
         ("/\na.wav 5", "line 2: .* a tab"),
         ("/no\na.wav\t5", "Check the folder"),
-        ("/\n" + "\t" * 10**5 + "x", "10,000 characters"),
+        ("/\n" + "\t" * 10**5 + "x", "100,000 characters"),
     ],
     ids=["no folder", "no tab", "another folder", "too long"],
 )

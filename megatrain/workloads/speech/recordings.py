@@ -118,7 +118,7 @@ def read_manifest(path: Path, key: str) -> list[tuple[str, int]]:
         row = name and _COUNT.fullmatch(count := count.strip(' "'))
         if root is None and not row:
             given = Path(line.strip().strip('"'))
-            root = given if os.path.isdir(given) else path.parent / given
+            root = path.parent / given if os.path.isdir(path.parent / given) else given
         elif root is None or not row:
             wanted = "the recordings' folder" if root is None else "a path, a tab, and its samples"
             raise UserError(
