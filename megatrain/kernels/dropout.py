@@ -12,6 +12,7 @@ from torch import Tensor
 
 _LEVELS = 2**16
 _ZERO = torch.zeros((), device="cpu")
+_BITS = np.random.SFC64(0)  # Setting its state is much quicker than making one.
 
 
 def resolves(rate: float) -> bool:
@@ -22,10 +23,16 @@ def resolves(rate: float) -> bool:
 def dropout(input: Tensor, rate: float) -> Tensor:
     """The mask follows from torch's generator, by one draw, and from the shape."""
     threshold, size = round(rate * _LEVELS), input.numel()
-    bits = np.random.SFC64(int(torch.randint(2**62, (), device="cpu"))).random_raw(-(-size // 4))
-    keep = (bits.view(np.uint16)[:size] >= threshold).view(np.uint8)
+    keep = (_random_levels(size) >= threshold).view(np.uint8)
     mask = torch.from_numpy(keep.reshape(input.shape))
     return _Masked.apply(input, mask, _LEVELS / (_LEVELS - threshold))
+
+
+def _random_levels(count: int) -> np.ndarray:
+    words = torch.randint(-(2**63), 2**63 - 1, (4,), device="cpu").tolist()
+    state: Any = {"state": np.array(words, np.int64).view(np.uint64)}
+    _BITS.state = {"bit_generator": "SFC64", "state": state, "has_uint32": 0, "uinteger": 0}
+    return _BITS.random_raw(-(-count // 4)).view(np.uint16)[:count]
 
 
 class _Masked(torch.autograd.Function):
@@ -37,7 +44,7 @@ class _Masked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return _Masked.apply(gradient, *ctx.saved_tensors, ctx.scale), None, None
+        return torch.addcmul(_ZERO, gradient, *ctx.saved_tensors, value=ctx.scale), None, None
 
 
 def attention(
