@@ -103,8 +103,7 @@ class Replica:
         with self._sweeping(_Sweep(blocks, reduces=False)):
             yield
         if self._statistics:
-            with torch._C.DisableTorchFunction():
-                self._statistics.note(self.turn, self._norms.leads(self.turn))
+            self._statistics.note(self.turn, self._norms.leads(self.turn))
 
     def norm_total(self) -> Callable[[Tensor], Tensor] | None:
         """How batch norm adds up over the replicas that share this turn with it, if any do."""

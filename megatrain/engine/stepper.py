@@ -186,7 +186,6 @@ class Stepper:
             rng.preserved(stage.device),
             stage.anatomy.diverted(),
             averaging.offered(self._teacher.shown if self._teacher.exists else None),
-            stage.tuned,
         ):
             yield
 

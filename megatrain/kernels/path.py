@@ -44,8 +44,9 @@ class TunedPath(TorchFunctionMode):
         self._mixed = mixed if dtype in precision.HALF else set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and any(kind not in _PLAIN and _overrides(kind) for kind in types):
-            return NotImplemented  # The subclass goes first, and its own calls then come here.
+        for kind in types:
+            if kind not in _PLAIN and _overrides(kind):
+                return NotImplemented  # The subclass goes first, and its own calls then come here.
         kwargs = kwargs or {}
         kernel = self._kernels.get(func)
         if kernel is not None and (result := kernel(*args, **kwargs)) is not None:

@@ -65,7 +65,7 @@ class ChunkRun(Run):
             if not self._route.keeps_hooks:
                 self._cleanup.callback(switches.remove_new_hooks)
         try:
-            with self._cleanup, saving, self.active():
+            with self._cleanup, saving, self.active(), self._stage.tuned:
                 result = trees.map_tensors(self._stage.whole, function())
         except _Done:
             return None

@@ -43,14 +43,14 @@ class Pipeline:
         self, stage: Stage, topology: Topology, records: Mapping[int, ParameterRecord]
     ) -> None:
         self.stage, self.topology = stage, topology
-        folded = len(stage.layout.stages) > topology.pipe.size
+        self.folded = folded = len(stage.layout.stages) > topology.pipe.size
         self._rehearser = Rehearser(stage.anatomy, records, stage.device, stage.whole, folded)
         self._ran_on: dict[str, int] = {}
 
     def route(self, micro_batch: MicroBatch, training: bool) -> Route:
         if self.stage.layout.last == 0:
             return Route()
-        with self.topology.muted():
+        with self.topology.muted(), self.stage.tuned:
             route = self._rehearser.rehearse(lambda: micro_batch.start(self.stage.device))
         layout = self.stage.layout
         route.plan(layout, {} if training else self._ran_on)
@@ -108,6 +108,7 @@ class _Step:
         self._deferred: dict[tuple[int, int], list[Callable[[], None]]] = {}
 
     def run(self) -> None:
+        self._rehearse_while_idle()
         for instruction in self._program:
             heartbeat.beat()
             match instruction:
@@ -125,6 +126,20 @@ class _Step:
                 case Exchange(sends, receives):
                     self._exchange(self._real(sends), self._real(receives))
         self._transport.finish()
+
+    def _rehearse_while_idle(self) -> None:
+        """A later stage has nothing else to do until the step's first activations arrive.
+
+        With one chunk a stage, glue may read buffers that earlier micro-batches have moved.
+        """
+        stage = self._pipeline.topology.pipe.rank
+        if stage == 0 or not self._pipeline.folded:
+            return
+        for index, micro_batch in enumerate(self._micro_batches):
+            if not self._transport.is_awaiting(stage - 1):
+                return
+            if micro_batch is not None:
+                self._routes[index] = self._pipeline.route(micro_batch, self._training)
 
     def _real(self, transfers: Sequence[schedule.Transfer]) -> list[schedule.Transfer]:
         return [t for t in transfers if self._micro_batches[t.micro_batch] is not None]
@@ -176,7 +191,7 @@ class _Step:
             else:
                 positions, gradients = self._mail.pop((True, index, chunk))
                 outputs = [flight.outputs[position] for position in positions]
-            with BackwardRun(stage).active():
+            with BackwardRun(stage).active(), stage.tuned:
                 deferred = stage.tuned.backward(outputs, gradients, defer)
             if defer:
                 self._deferred[chunk, index] = deferred

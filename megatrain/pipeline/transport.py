@@ -51,6 +51,9 @@ class Transport:
             Pending(dist.batch_isend_irecv(batched)).wait()
         return received
 
+    def is_awaiting(self, peer: int) -> bool:
+        return peer in self._arrived and self._arrived[peer].empty()
+
     def finish(self) -> None:
         for pending in self._sending.values():
             pending.wait()
