@@ -279,10 +279,11 @@ class Counting(torch.nn.Linear):
 AGAIN = {"activation_checkpointing_type": "every_pipe_stage"}
 
 
-def counted(pipe, folder):
+def counted(layout, folder):
     model = torch.nn.Sequential(Counting(2, 2), Counting(2, 2))
-    config = mt.Config.from_dict(settings(pipe=pipe, topology=AGAIN))
-    engine = mt.Engine(model, lambda model, batch: model(batch).sum(), config)
+    config = mt.Config.from_dict(settings(**layout, topology=AGAIN))
+    shard = {"0": "column", "1": "row"} if "tensor" in layout else None
+    engine = mt.Engine(model, lambda model, batch: model(batch).sum(), config, shard=shard)
     if any(folder.iterdir()):
         engine.load(folder)
     engine.train_step(torch.ones(4, 2))
@@ -290,11 +291,12 @@ def counted(pipe, folder):
     return engine.full_state_dict()
 
 
-def test_a_modules_extra_state_is_kept_from_the_stage_that_runs_it(pool, tmp_path):
-    pool.run(2, counted, 2, tmp_path)
+@pytest.mark.parametrize(("axis", "seen"), [("pipe", 8), ("tensor", 8), ("data", 6)])
+def test_a_modules_extra_state_is_the_first_replicas_on_its_stage(pool, tmp_path, axis, seen):
+    pool.run(2, counted, {axis: 2}, tmp_path)
     fresh = torch.nn.Sequential(Counting(2, 2), Counting(2, 2))
-    fresh.load_state_dict(pool.run(1, counted, 1, tmp_path)[0])
-    assert [layer.seen for layer in fresh] == [8, 8]
+    fresh.load_state_dict(pool.run(1, counted, {}, tmp_path)[0])
+    assert [layer.seen for layer in fresh] == [seen, seen]
 
 
 def test_extra_state_that_cannot_be_saved_is_named_and_stops_no_save(tmp_path, caplog, monkeypatch):
