@@ -119,7 +119,8 @@ class _Maker:
         self._tokenizer, self._length, self._overlap = tokenizer, length, overlap
         self._training = training
         self._locate = functools.lru_cache(1)(tokenizer.locate)  # questions share their context
-        self._ids, self._characters = [np.zeros(0, np.int32)], [np.zeros((0, 2), np.int32)]
+        self._ids: list[np.ndarray] = [np.zeros(0, np.int32)]
+        self._characters: list[np.ndarray] = [np.zeros((0, 2), np.int32)]
         self._windows: list[Window] = []
         self._problems: dict[str, list[str]] = {}
 
