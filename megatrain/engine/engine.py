@@ -104,7 +104,7 @@ class Engine:
             sizes.activation_checkpointing_interval,
             tensor_parallel.whole,
             tensor_parallel.local,
-            _compiler(tuned) if config.training.compile else None,
+            _compiler(tuned, self.device) if config.training.compile else None,
         )
         teacher = Teacher(config.training.ema, self.model, slots, self.optimizer)
         every = [*slots, *(slot.average for slot in slots if slot.average)]
@@ -202,10 +202,10 @@ class Engine:
         return (self.config.trainer.seed, *keys)
 
 
-def _compiler(tuned: kernels.TunedPath) -> Callable[..., Any]:
+def _compiler(tuned: kernels.TunedPath, device: torch.device) -> Callable[..., Any]:
     from megatrain.kernels.compiled import Compiler  # It takes seconds to import.
 
-    return Compiler(tuned, tensor_parallel.Sharded)
+    return Compiler(tuned, tensor_parallel.Sharded, device)
 
 
 def _with_precision(config: Config, device: torch.device) -> Config:

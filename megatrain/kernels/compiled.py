@@ -6,6 +6,8 @@ that all blocks of a kind share one compilation.
 """
 
 import functools
+import os
+import shutil
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.overrides import _pop_mode_temporarily
 
+from megatrain.errors import UserError
 from megatrain.kernels import products
 from megatrain.kernels.path import TunedPath
 from megatrain.kernels.precision import product_dtype
@@ -27,7 +30,13 @@ _places: dict[tuple[int, int], nn.Parameter] = {}
 class Compiler:
     """`opaque` is a kind of tensor whose operations must run outside the compiled code."""
 
-    def __init__(self, path: TunedPath, opaque: type) -> None:
+    def __init__(self, path: TunedPath, opaque: type, device: torch.device) -> None:
+        program = os.environ.get("CXX", "g++")
+        if BACKEND == "inductor" and device.type == "cpu" and not shutil.which(program):
+            raise UserError(
+                f"training.compile needs a C++ compiler on a CPU, and {program} was not found. "
+                "Install g++, name another in the variable CXX, or set training.compile to false."
+            )
         self._path = path
         self._compile = functools.cache(self._compiled)
         torch._dynamo.config.nontraceable_tensor_subclasses.add(opaque)

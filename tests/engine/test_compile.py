@@ -73,3 +73,10 @@ def test_verify_turns_dropout_off_in_compiled_code(monkeypatch):
 def test_attention_recompute_is_refused_with_it():
     with pytest.raises(mt.UserError, match="compiler decides what attention keeps"):
         config(activation_checkpointing_type="attention", overrides=COMPILE)
+
+
+def test_a_missing_compiler_is_named_before_the_first_step(monkeypatch):
+    monkeypatch.setattr(compiled, "BACKEND", "inductor")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(mt.UserError, match="no-such-compiler was not found"):
+        compiled.Compiler(None, torch.Tensor, torch.device("cpu"))
