@@ -17,6 +17,10 @@ from megatrain.timeline import Span
 from megatrain.topology import Topology
 
 log = logging.getLogger("megatrain")
+_MISSED = (
+    "Nothing will be profiled: profiler.profile_start_at_step is %d, and this run goes %s. "
+    "Set it to one of those steps."
+)
 
 
 class Profiler:
@@ -26,10 +30,12 @@ class Profiler:
         self._steps = range(first, first + settings.profile_steps)
         self._folder = settings.profiler_output or Path(config.logger.log_dir or "", "profile")
         self._start: float | None = None
+        self._checked = topology.rank > 0 or not self._steps
 
     @contextmanager
     def step(self, number: int, last: int | None) -> Iterator[None]:
         """Collective. Around step `number` of a run whose `last` step may be known."""
+        self._warn_if_missed(number, last)
         if number not in self._steps:
             yield
             if number + 1 in self._steps and number != last:
@@ -48,6 +54,14 @@ class Profiler:
             found = topology.world.all_gather_json([name, own])
             if topology.rank == 0 and own:  # Of two engines, the first has taken the timeline.
                 self._write({name: [Span(*each) for each in spans] for name, spans in found})
+
+    def _warn_if_missed(self, first: int, last: int | None) -> None:
+        if self._checked:
+            return
+        self._checked = True
+        if first > self._steps[-1] or (last is not None and last < self._steps[0]):
+            steps = f"from step {first}" + (f" to {last}" if last else "")
+            log.warning(_MISSED, self._steps[0], steps)
 
     def _begin(self) -> float:
         on_cpu = self._topology.device.type == "cpu"

@@ -9,6 +9,7 @@ from megatrain.profiling import profiler
 from megatrain.profiling.summary import shares, table
 from megatrain.schedule import Exchange, Transfer
 from megatrain.timeline import Span
+from megatrain.topology import Topology
 from tests.oracle import Case, check, config
 
 
@@ -74,3 +75,14 @@ def test_a_single_step_has_the_wait_for_its_batch(tmp_path, monkeypatch, engines
 def test_a_range_after_the_end_of_the_run_is_refused():
     with pytest.raises(mt.UserError, match="start_at_step is 10, but the run ends at step 6"):
         config(overrides=["profiler.profile_steps=2", "trainer.train_iterations=6"])
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "missed"), [(5, None, True), (1, 2, True), (4, None, False), (1, 3, False)]
+)
+def test_a_range_that_a_resumed_or_short_run_misses_gets_one_warning(caplog, first, last, missed):
+    settings = config(overrides=["profiler={profile_start_at_step: 3, profile_steps: 2}"])
+    watching = profiler.Profiler(settings, Topology.join())
+    for _ in range(2):
+        watching._warn_if_missed(first, last)
+    assert caplog.text.count("Nothing will be profiled") == missed
