@@ -31,7 +31,7 @@ def plan(
 ) -> None:
     """Rank the layouts of CONFIG's job on N devices by their simulated step time.
 
-    The global batch stays as it is. Only two blocks of the model are ever run.
+    The global batch stays as it is. Of blocks that are alike, only two are ever run.
     """
     config = load_config(**source)
     if config.runner.script is None and config.workload is None:

@@ -15,9 +15,9 @@ from megatrain.config import Config
 from megatrain.data_parallel.packing import DEFAULT_SIZE
 from megatrain.errors import UserError
 from megatrain.plan.counting import PretendedGroup
-from megatrain.plan.job import Job, copy_without_values, plain_optimizer
+from megatrain.plan.job import Job, copy_without_values
 from megatrain.plan.machine import Cluster, Machine
-from megatrain.plan.probe import AFTER, BEFORE, PHASES, Probe, Tally
+from megatrain.plan.probe import AFTER, BEFORE, PHASES, Habits, Probe, Tally
 from megatrain.topology import Group, Topology
 
 _REPEATS = 7
@@ -69,7 +69,7 @@ class Costs:
     """
 
     tables: dict[Variant, Any] = field(default_factory=dict)
-    depends_on_batch: bool = False
+    habits: Habits = field(default_factory=Habits)
 
     @property
     def least_micro_batch(self) -> int:
@@ -113,7 +113,8 @@ def described(job: Job, config: Config, cluster: Cluster, sizes: Sequence[int]) 
                     each["seconds"] = cluster.seconds(*work)
                 table = _table(job, config, probe, machine, tally, scale)
                 costs.tables[Variant(size, by_sequence, False, samples)] = table
-        costs.depends_on_batch |= probe.path.depends_on_batch
+        if size == 1:
+            costs.habits = probe.path.habits
     return costs
 
 
@@ -142,7 +143,8 @@ def measured(
                     trials[Variant(size, by_sequence, lean, samples)] = trial
             if max(world.world.all_gather_json(time.perf_counter() - start)) > _PATIENCE_SECONDS:
                 break
-        costs.depends_on_batch |= probe.path.depends_on_batch
+        if size == 1:
+            costs.habits = probe.path.habits
     # In turns, so that a machine whose speed drifts favours no variant.
     for turn, (variant, trial) in itertools.product(range(_REPEATS), trials.items()):
         if not (variant.recompute_attention and turn % 3):
@@ -186,7 +188,7 @@ def _table(
         forward, _, weight = phases = [tally[part, phase] for phase in PHASES]
         working = max(each["working"] for each in phases)
         sizes = forward["grown"], -weight["grown"], working, forward["output"], forward["sent"]
-        held = _held(config, probe, machine, weights)
+        held = _held(job, config, probe, machine, weights)
         return Cost(*map(seconds, phases), *(scale * max(0, size) for size in sizes), *held)
 
     # A weight that glue reads by itself, or nothing does, counts with the first part.
@@ -197,9 +199,11 @@ def _table(
     return [row(BEFORE, first), *blocks, row(AFTER, last), row(len(job.stands_for), first & last)]
 
 
-def _held(config: Config, probe: Probe, machine: Machine, weights: set[Any]) -> list[float]:
+def _held(
+    job: Job, config: Config, probe: Probe, machine: Machine, weights: set[Any]
+) -> list[float]:
     """The bytes of the weights, their gradients and their optimizer state, and their buckets."""
-    dtype, rules = _dtype(config, machine), plain_optimizer(config)
+    dtype, rules = _dtype(config, machine), job.optimizer
     wide, sums = torch.promote_types(dtype, torch.float32), np.zeros(3)
     for record in (probe.records[each] for each in weights):
         state = wide.itemsize, rules.bytes_per_element(record, dtype)

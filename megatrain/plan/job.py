@@ -4,12 +4,13 @@ import copy
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 import megatrain
 from megatrain import deferred, workloads
@@ -39,6 +40,7 @@ class Job:
     shard: Mapping[str, str]
     batch: Callable[[int], Any]
     stands_for: list[int]
+    optimizer: Optimizer
 
 
 def job_of(config: Config, run_script: Callable[[Config], None]) -> Job:
@@ -48,19 +50,28 @@ def job_of(config: Config, run_script: Callable[[Config], None]) -> Job:
             model = outline.build()
         built = len(Anatomy(model, outline.blocks).blocks)
         stands_for = list(range(depth)) if built == depth > _KEPT else [built - 1] * depth
-        return Job(model, loss, outline.blocks, outline.plan, batch, stands_for)
+        return Job(model, loss, outline.blocks, outline.plan, batch, stands_for, _plain(config))
     sizes = config.topology
     alone = type(sizes)(micro_batch_size=1, global_batch_size=sizes.global_batch_size)
+    training = config.training.model_copy(update={"batch_norm_group": None})
     try:
         with (
             patch.dict(vars(megatrain), Engine=_Catcher),
             patch.dict(vars(megatrain.engine), Engine=_Catcher),
             redirect_stdout(sys.stderr),
         ):
-            run_script(config.model_copy(update={"topology": alone}))
+            run_script(config.model_copy(update={"topology": alone, "training": training}))
     except _Caught as caught:
-        return caught.args[0]
+        return _without_lone_samples(caught.args[0], config)
     raise UserError("The script ended without training through a megatrain.Engine.")
+
+
+def _without_lone_samples(job: Job, config: Config) -> Job:
+    """Batch norm may refuse one sample, so that size is tried only if the run itself has it."""
+    has_them = config.topology.micro_batch_size == 1 and not config.training.batch_norm_group
+    if has_them or not any(isinstance(module, _BatchNorm) for module in job.model.modules()):
+        return job
+    return replace(job, batch=lambda samples: job.batch(samples) if samples > 1 else None)
 
 
 class _Caught(BaseException):
@@ -76,7 +87,7 @@ class _Catcher:
         self.config, self.topology = config, Topology.join(device=self.device)
         self.model = model if isinstance(model, nn.Module) else deferred.build(model, 0)[0]
         self._loss, self._options = loss, options
-        self.optimizer = plain_optimizer(config)
+        self.optimizer = _plain(config, options.get("optimizer"))
 
     def _nothing(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -114,15 +125,16 @@ class _Catcher:
         model = keep_first_blocks(self.model, blocks, _KEPT)
         kept = {kind_of(block): n for n, block in enumerate(Anatomy(model, blocks).blocks)}
         shard = patterns_left(model, self._options.get("shard")) or own_plan(model)
-        raise _Caught(Job(model, self._loss, blocks, shard, batch, [kept[k] for k in kinds]))
+        stands_for = [kept[kind] for kind in kinds]
+        raise _Caught(Job(model, self._loss, blocks, shard, batch, stands_for, self.optimizer))
 
 
-def plain_optimizer(config: Config) -> Optimizer:
-    """The config's rules, with nothing that needs other ranks, a GPU or a disk."""
+def _plain(config: Config, custom: Any = None) -> Optimizer:
+    """The run's optimizer, with nothing that needs other ranks, a GPU or a disk."""
     settings = config.optimizer
     plain = settings.model_copy(update={"backend": "torch", "offload": type(settings.offload)()})
     alone = Topology({"pipe": 1, "data": 1, "tensor": 1}, 0, torch.device("cpu"))
-    return Optimizer(config.model_copy(update={"optimizer": plain}), alone)
+    return Optimizer(config.model_copy(update={"optimizer": plain}), alone, custom=custom)
 
 
 def copy_without_values(model: nn.Module) -> nn.Module:

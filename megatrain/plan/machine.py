@@ -1,5 +1,6 @@
 """What a plan needs to know about devices and their links."""
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
@@ -120,7 +121,7 @@ CLUSTERS = {
 def read_cluster(name: str) -> Cluster:
     if name.lower() in CLUSTERS:
         return CLUSTERS[name.lower()]
-    if "." not in name and "/" not in name:
+    if "." not in name and "/" not in name and not os.path.exists(name):
         raise UserError(f"--cluster {name} is unknown. Give {', '.join(CLUSTERS)} or a YAML file.")
     try:
         return Cluster.model_validate(read_document(name))

@@ -18,6 +18,7 @@ from megatrain.plan import costs
 from megatrain.plan.costs import Costs, Variant
 from megatrain.plan.job import Job
 from megatrain.plan.machine import KINDS, Link, Machine
+from megatrain.plan.probe import Habits
 from megatrain.topology import Topology
 from megatrain.verification.forking import on_new_ranks
 
@@ -33,7 +34,7 @@ def measure(job: Job, config: Config, devices: int, micro: list[int]) -> tuple[M
     memory = total if on_gpu else total / devices
     if 8 * sum(p.numel() for p in job.model.parameters()) * ranks > total / 2:
         raise UserError(
-            "Even two blocks of this model are too large to measure here. Describe the devices "
+            "This model's blocks are too large to measure here. Describe the devices "
             "with --cluster a100, h100 or a file."
         )
 
@@ -48,11 +49,12 @@ def measure(job: Job, config: Config, devices: int, micro: list[int]) -> tuple[M
         rates = links, links["send"], _update_seconds(world), _INSTRUCTION_SECONDS
         machine = Machine("this machine", on_gpu, memory, devices, *rates)
         found = costs.measured(job, config, machine, world, sizes, micro)
-        return dataclasses.asdict(machine), list(found.tables.items()), found.depends_on_batch
+        return dataclasses.asdict(machine), list(found.tables.items()), found.habits
 
-    facts, tables, depends = run() if on_gpu else on_new_ranks(run, ranks)
+    facts, tables, habits = run() if on_gpu else on_new_ranks(run, ranks)
     facts["inside"] = {kind: Link(*link) for kind, link in facts["inside"].items()}
-    return Machine(**facts), Costs({Variant(*key): table for key, table in tables}, depends)
+    found = Costs({Variant(*key): table for key, table in tables}, Habits(*habits))
+    return Machine(**facts), found
 
 
 def _median_seconds(work: Callable[[], object], repeats: int = 7) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 from megatrain.config import Config
 from megatrain.plan.machine import Machine
 from megatrain.plan.prediction import Layout, Memory, Prediction
+from megatrain.plan.probe import Habits
 from megatrain.plan.search import USABLE, Ranking
 from megatrain.schedule import Backward, Forward, Simulation, WeightGradient
 
@@ -40,20 +41,29 @@ class Plan:
     config: Config
     machine: Machine
     ranking: Ranking
-    depends_on_batch: bool
+    habits: Habits
 
     def changes(self, layout: Layout) -> list[str]:
         """The config's sizes that this layout changes, and with them the run."""
         config, sizes = self.config, self.config.topology
         compresses = config.optimizer.compression.method != "none"
-        by_replicas = compresses or config.training.batch_norm_group == "all_replicas"
-        by_batch = compresses or self.depends_on_batch
+        regroups = self.habits.norms_batches and (
+            self._norm_group(layout.micro_batch, layout.data)
+            != self._norm_group(sizes.micro_batch_size, sizes.data_parallel_size)
+        )
+        by_tensor = compresses or self.habits.drops
+        by_batch = by_tensor or regroups
+        by_replicas = compresses or (regroups and bool(config.training.batch_norm_group))
         changed = {
             "micro_batch_size": by_batch and layout.micro_batch != sizes.micro_batch_size,
-            "model_parallel_size": by_batch and layout.tensor != sizes.model_parallel_size,
+            "model_parallel_size": by_tensor and layout.tensor != sizes.model_parallel_size,
             "data_parallel_size": by_replicas and layout.data != sizes.data_parallel_size,
         }
         return [key for key, differs in changed.items() if differs]
+
+    def _norm_group(self, micro_batch: int, replicas: int) -> int:
+        group = self.config.training.batch_norm_group
+        return group if isinstance(group, int) else micro_batch * (replicas if group else 1)
 
     def to_json(self, top: int) -> dict[str, Any]:
         layouts = [
@@ -75,6 +85,7 @@ class Plan:
         yield (
             f"{len(fitting):,} layouts fit in {USABLE * self.machine.memory / 2**30:.1f} GiB "
             f"a device on {self.machine.name}, and {self.ranking.too_large:,} do not.\n"
+            f"The global batch is {self.config.topology.global_batch_size:,}. "
             "Memory is the fullest rank's tensors, in GiB.\n"
         )
         titles = [
@@ -91,14 +102,16 @@ class Plan:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         yield from ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
         yield "\ns: with sequence parallelism. ~: by the schedule's formula, not simulated."
-        if self.depends_on_batch or self.config.optimizer.compression.method != "none":
+        if any(self.habits) or self.config.optimizer.compression.method != "none":
             yield (
                 "*: another run than the config's. Dropout, batch norm and compression make the "
                 "micro-batch and some parallel sizes part of the run."
             )
         yield f"\nThe fastest:\n{_flags(best)}"
-        same = next((each for each in fitting if not self.changes(each.layout)), best)
-        if same is not best:
+        same = next((each for each in fitting if not self.changes(each.layout)), None)
+        if same is None:
+            yield "\nNo layout of these devices both fits and keeps the run."
+        elif same is not best:
             yield f"\nThe fastest that keeps the run, at {same.seconds:.3g} s:\n{_flags(same)}"
         if best.simulation and best.layout.pipe > 1:
             count = best.layout.simulated_batches

@@ -8,7 +8,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -29,14 +29,24 @@ Tally = dict[tuple[int, str], Any]
 """For each part and phase, a Counter."""
 
 
-class _Path(NoDropout, TunedPath):
-    """Notes what makes the micro-batch part of the run. A GPU's attention keeps no dropout mask."""
+class Habits(NamedTuple):
+    """What a model does that makes some of a layout's sizes part of the run."""
 
-    on_gpu = False
-    depends_on_batch = attends = False
+    drops: bool = False
+    norms_batches: bool = False
+
+
+class _Path(NoDropout, TunedPath):
+    """Notes the model's habits. A GPU's attention keeps no dropout mask."""
+
+    on_gpu = attends = False
+    habits = Habits()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.depends_on_batch |= func is F.batch_norm or self.drops(func, args, kwargs or {})
+        if func is F.batch_norm:
+            self.habits = self.habits._replace(norms_batches=True)
+        elif self.drops(func, args, kwargs or {}):
+            self.habits = self.habits._replace(drops=True)
         self.attends |= func is F.scaled_dot_product_attention
         if self.on_gpu and func is F.scaled_dot_product_attention:
             return super().__torch_function__(func, types, args, kwargs)

@@ -1,5 +1,6 @@
 """The planner's counts against formulas, and its answers against the config's own checks."""
 
+import functools
 import json
 import os
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import megatrain as mt
 from megatrain.plan import costs
@@ -151,6 +153,66 @@ def test_it_says_where_dropout_makes_another_run(plan):
     assert not any(row["changes_run"] for row in still.to_json(0)["layouts"])
 
 
+FILLING = ["topology.data_parallel_size=null", "topology.pipe_parallel_size=1"]
+
+
+def rows_of(plan):
+    return plan.to_json(0)["layouts"]
+
+
+def test_a_batch_that_follows_from_the_replicas_is_that_of_a_launch_on_these_devices():
+    derived = [*FILLING, "topology.global_batch_size=null"]
+    filling = config(*derived, "topology.gradient_accumulation_steps=2")
+    found = make_plan(filling, 8, "h100", None)
+    assert {r["data"] * r["micro_batch"] * r["micro_batches"] for r in rows_of(found)} == {64}
+    assert "The global batch is 64." in next(found.lines(1))
+    with pytest.raises(mt.UserError, match="what the global batch is on 3 devices"):
+        make_plan(config(*derived, "topology.model_parallel_size=2"), 3, "h100", None)
+
+
+def test_compression_keeps_the_run_on_the_replicas_that_a_launch_would_have():
+    found = make_plan(config(*FILLING, "optimizer.compression.method=onebit"), 4, "h100", None)
+    kept = {(r["data"], r["micro_batch"]) for r in rows_of(found) if not r["changes_run"]}
+    assert kept == {(4, 4)}
+
+
+def test_it_says_so_if_no_layout_keeps_the_run():
+    one = ["topology.data_parallel_size=1", "optimizer.compression.method=onebit"]
+    assert "No layout of these devices" in "".join(
+        make_plan(config(*one), 16, "h100", None).lines(1)
+    )
+
+
+def normed_script(config, **options):
+    layers = (nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(2))
+    checked = mt.Config.from_dict(config.to_dict(given_only=True)).for_world(1)
+    engine = mt.Engine(nn.Sequential(*layers), lambda model, x: model(x).mean(), checked, **options)
+    engine.loader(torch.ones(64, 4))
+
+
+@pytest.mark.parametrize(
+    ("group", "kept"),
+    [("null", {(1, 2), (2, 2)}), (4, {(1, 4), (2, 2), (2, 4)}), ("all_replicas", {(1, 4), (2, 2)})],
+)
+def test_batch_norm_keeps_the_run_wherever_its_group_keeps_its_size(group, kept):
+    job = oracle.config(data=2, overrides=[f"training.batch_norm_group={group}"])
+    rows = rows_of(make_plan(job, 2, "h100", normed_script))
+    assert {(r["data"], r["micro_batch"]) for r in rows if not r["changes_run"]} == kept
+    assert min(r["micro_batch"] for r in rows) == 2  # torch refuses to normalise one value.
+
+
+@pytest.mark.parametrize(("kind", "states"), [(torch.optim.SGD, 0), (torch.optim.Adam, 2)])
+def test_a_scripts_own_optimizer_is_the_one_whose_state_counts(kind, states):
+    script = functools.partial(normed_script, optimizer=kind)
+    memory = make_plan(oracle.config(), 1, "h100", script).ranking.fitting[0].memory
+    assert memory.optimizer == states * memory.weights
+
+
+def test_a_ready_description_warns_that_its_rates_are_for_16_bits(caplog):
+    make_plan(config("training.precision=float32"), 1, "a100", None)
+    assert "The rates of a100 are those of 16-bit products" in caplog.text
+
+
 def test_a_large_model_is_planned_and_never_built():
     output, peak = command("configs/llama-8b.yml", "--devices=8", "--cluster=h100", "--json")
     found = json.loads(output)
@@ -168,10 +230,13 @@ def test_a_script_is_measured_on_this_machine_and_its_schedule_drawn():
     assert ("pipe_parallel_size=2" in output) == ("  stage 1  " in output)
 
 
-def test_a_cluster_is_read_from_a_file_as_windows_saves_it(tmp_path):
+def test_a_cluster_is_read_from_a_file_as_windows_saves_it(tmp_path, monkeypatch):
     lines = [f"{key}: {value}" for key, value in H100.model_dump().items()]
     (path := tmp_path / "my cluster.yml").write_text("\r\n".join(lines), encoding="utf-8-sig")
     assert read_cluster(str(path)) == H100
+    monkeypatch.chdir(tmp_path)
+    Path("v100").write_bytes(path.read_bytes())
+    assert read_cluster("v100") == H100
     path.write_text("\n".join(lines).replace("teraflops", "teraflop"))
     with pytest.raises(mt.UserError, match="teraflops"):
         read_cluster(str(path))
