@@ -134,10 +134,12 @@ def split_and_gathered(case):
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("bert", 42), ("gpt2", 25), ("llama", 30), ("lora", 46)]
+    ("name", "count"), [("bert", 42), ("gpt2", 25), ("llama", 29), ("lora", 45)]
 )
 def test_the_models_own_plan_splits_every_layer_and_gathers_none(pool, name, count):
     split, gathered = pool.run(2, split_and_gathered, CASES[name])[0]
+    # Only newer transformers name Llama's embedding in its plan.
+    count += "model.embed_tokens" in (CASES[name].build()._tp_plan or {})
     assert (len(split), gathered) == (count, {})
 
 
