@@ -1,7 +1,7 @@
 """The matrix products of linear layers, by the faster of torch's two libraries for a CPU.
 
-MKL, torch's default, keeps to AVX2 on AMD's processors. Where they have AVX-512, oneDNN is twice as
-fast. The choice follows from the processor and not from a timing, so that a run repeats.
+MKL, torch's default, keeps to AVX2 on AMD's processors. Where they have AVX-512, oneDNN is 1.2 to 2
+times as fast. The choice follows from the processor and not from a timing, so that a run repeats.
 MEGATRAIN_ONEDNN=0 or 1 overrules it.
 """
 
