@@ -12,7 +12,8 @@ from megatrain.errors import UserError
 from megatrain.formats import read_config
 from megatrain.models.byol import Byol
 from megatrain.models.data2vec import Data2Vec
-from megatrain.plan.job import plain_optimizer
+from megatrain.optim import Optimizer
+from megatrain.topology import Topology
 
 BYOL, DATA2VEC = "configs/byol-imagenet.yaml", "configs/data2vec-audio.yaml"
 
@@ -27,7 +28,8 @@ def size(module):
 
 
 def rates(config, updates, total=None, epoch=1):
-    optimizer = plain_optimizer(config)
+    alone = Topology({"pipe": 1, "data": 1, "tensor": 1}, 0, torch.device("cpu"))
+    optimizer = Optimizer(config, alone)
     optimizer.total_steps = total or optimizer.total_steps
     optimizer.set_epoch_steps(epoch)
     return [vars(optimizer).update(updates=done) or optimizer.learning_rate for done in updates]
