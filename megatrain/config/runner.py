@@ -73,6 +73,9 @@ class RunnerConfig(Section):
     default_gpu_count: PositiveInt = 8
     """The slots of a listed host that does not give its own."""
 
+    share_gpus: bool = False
+    """Let several ranks take one GPU, to try a layout on fewer GPUs than it has ranks."""
+
     master_addr: Annotated[str, Field(pattern=r"^\S+$")] | None = None
     """Where the ranks meet. Default: an address of the first host that the others can reach."""
 

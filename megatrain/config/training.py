@@ -20,6 +20,14 @@ class TrainingConfig(Section):
     compile: bool = False
     """Run each block through `torch.compile`."""
 
+    tf32: bool | None = None
+    """Whether a GPU may round the operands of float32 products and convolutions to 10 bits.
+    Default: torch's flags stay as the script left them."""
+
+    deterministic: bool | None = None
+    """Use only kernels that give the same bits each time, which is slower on a GPU. Default:
+    torch's flags stay as the script left them."""
+
     batch_norm_group: PositiveInt | Literal["all_replicas"] | None = None
     """The samples that batch norm normalises together: the micro-batch size times a divisor of the
     number of replicas, or one micro-batch of every replica. Default: one micro-batch."""

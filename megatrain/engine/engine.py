@@ -17,6 +17,7 @@ from megatrain.data import Position, split_batch
 from megatrain.data_parallel import Replica
 from megatrain.engine import hugging_face
 from megatrain.engine.loader import Loader, each_sample_once, geometry
+from megatrain.engine.numerics import set_torch_flags
 from megatrain.engine.results import StepResult, summary
 from megatrain.engine.starting import StartingValues, WeightSource
 from megatrain.engine.state import Checkpoints
@@ -64,11 +65,15 @@ class Engine:
     ) -> None:
         if not isinstance(config, Config):
             raise UserError("The engine needs a Config. Make one with Config.from_dict({...}).")
-        self.device = default_device()
+        set_torch_flags(config.training)
+        self.device = default_device(config.runner.share_gpus)
         self.config = config = _with_precision(config.for_world(world_size()), self.device)
         sizes, dtype = config.topology, getattr(torch, str(config.training.precision))
         self.topology = topology = Topology.join(
-            sizes.model_parallel_size, sizes.pipe_parallel_size, sizes.data_parallel_size
+            sizes.model_parallel_size,
+            sizes.pipe_parallel_size,
+            sizes.data_parallel_size,
+            self.device,
         )
         topology.share_norms(config.replicas_in_norm_group())
         self.is_main = topology.rank == 0

@@ -148,18 +148,18 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else find_place().world_size
 
 
-def default_device() -> torch.device:
+def default_device(share_gpus: bool = False) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     index, visible = find_place().local_rank, torch.cuda.device_count()
     if visible == 1 and "SLURM_LOCALID" in os.environ:
         index = 0  # With --gpus-per-task, each task sees only its own.
-    if index >= visible:
+    if index >= visible and not share_gpus:
         raise UserError(
             f"This rank needs GPU {index}, but only {visible} are visible. Use fewer ranks on "
             "this host, or set CUDA_VISIBLE_DEVICES= (empty) to train on the CPU."
         )
-    return torch.device("cuda", index)
+    return torch.device("cuda", index % visible)
 
 
 def _start_default_group(device: torch.device) -> None:
