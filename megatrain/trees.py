@@ -205,7 +205,8 @@ def pack(header: Any, values: Sequence[Tensor]) -> Tensor:
     """One run of bytes that holds JSON `header` and copies of `values`."""
     text = json.dumps([header, [describe(value) for value in values]]).encode()
     start = _aligned(_LENGTH.size + len(text))
-    packed = torch.empty(start + sum(_aligned(v.nbytes) for v in values), dtype=torch.uint8)
+    size = start + sum(_aligned(value.nbytes) for value in values)
+    packed = torch.empty(size, dtype=torch.uint8, device="cpu")
     packed.numpy().data[: _LENGTH.size + len(text)] = _LENGTH.pack(len(text)) + text
     for value in values:
         packed[start : start + value.nbytes].view(value.dtype).view(value.shape).copy_(

@@ -1,5 +1,6 @@
 """A set of ranks and the collectives among them."""
 
+import functools
 import json
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,13 +11,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions
 
 from megatrain import heartbeat, timeline, trees
 from megatrain.errors import UserError
 
-# torch 2.13 deprecates the older names, which are all that 2.11 has.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+# The process groups' own methods are called, as torch.distributed's functions cost the host several
+# times as much. torch 2.13 renames these two.
+_RENAMED = hasattr(dist.ProcessGroup, "all_gather_single")
+_ALL_GATHER = "all_gather_single" if _RENAMED else "_allgather_base"
+_REDUCE_SCATTER = "reduce_scatter_single" if _RENAMED else "_reduce_scatter_base"
+_GATHER_OPTIONS, _SCATTER_OPTIONS = AllgatherOptions(), dist.ReduceScatterOptions()
+_GATHER_OPTIONS.asyncOp = _SCATTER_OPTIONS.asyncOp = True  # type: ignore[attr-defined]
+# Tensors of other types are sent as bytes, since NCCL lacks some.
+_SENT_AS_THEY_ARE = {torch.bfloat16, torch.float16, torch.float32, torch.int64, torch.uint8}
 
 MAX_MESSAGE_BYTES = 2**36
 
@@ -42,7 +50,8 @@ class Group:
     """Ranks along one axis of the mesh. A group of one needs no process group.
 
     Tensors on the CPU travel over gloo, so that a GPU need not stop for bookkeeping. `bytes_sent`
-    counts what reductions and exchanges have handed to the network, a collective as a ring does.
+    counts what reductions and transfers have handed to the network, a collective as a ring does.
+    Groups with different `tag`s can share a `host_handle`, and their messages stay apart.
     """
 
     def __init__(
@@ -51,11 +60,13 @@ class Group:
         rank: int = 0,
         device_handle: Any = None,
         host_handle: Any = None,
+        tag: int = 0,
     ) -> None:
         self.ranks = tuple(ranks)
         self.rank = rank
         self.size = len(self.ranks)
         self.device_handle, self.host_handle = device_handle, host_handle
+        self._tag = tag
         self._alone = self.size == 1
         self.bytes_sent = 0
 
@@ -69,17 +80,18 @@ class Group:
             self._alone = before
 
     def close(self) -> None:
+        host = self.host_handle if self._tag == 0 else None  # Else it is another group's to close.
         # gloo ignores `abort`, and unfinished work keeps its sockets open. A time-out closes them.
-        for peer in set(range(self.size)) - {self.rank} if self.host_handle else ():
+        for peer in set(range(self.size)) - {self.rank} if host else ():
             with suppress(RuntimeError):
                 never_sent = self.host_handle.recv([torch.empty(1, device="cpu")], peer, 2**20)
                 never_sent.wait(timedelta(milliseconds=1))
         if self.device_handle is not self.host_handle:
             # NCCL's abort may wait for other groups' kernels, and for the other ranks' aborts.
             threading.Thread(target=self.device_handle.abort, daemon=True).start()
-        if self.host_handle is not None:
-            self.host_handle.abort()
-            dist.destroy_process_group(self.host_handle)
+        if host is not None:
+            host.abort()
+            dist.destroy_process_group(host)
         self.device_handle = self.host_handle = None
 
     @property
@@ -93,19 +105,33 @@ class Group:
         return self._alone or not tensor.numel() or getattr(tensor, "is_absent", False)
 
     def start_all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Pending:
-        if self._idle(tensor):
-            return Pending()
-        self.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size
-        return Pending([dist.all_reduce(tensor, op, self.handle(tensor), async_op=True)])
+        return Pending() if self._idle(tensor) else Pending([self._reduce(tensor, op, True)])
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
-        """Reduce a contiguous tensor in place, and return it."""
-        self.start_all_reduce(tensor, op).wait()
+        """Reduce a contiguous tensor in place, and return it.
+
+        NCCL does this on the compute stream, which saves two hand-overs between streams.
+        """
+        if tensor.is_cpu:
+            self.start_all_reduce(tensor, op).wait()
+        elif not self._idle(tensor):
+            with heartbeat.waiting, timeline.span("network"):
+                work = self._reduce(tensor, op, False)
+                if work is not None:
+                    work.wait()
         return tensor
+
+    def _reduce(self, tensor: Tensor, op: Any, asynchronous: bool) -> Any:
+        self.bytes_sent += 2 * tensor.nbytes * (self.size - 1) // self.size
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return self.handle(tensor).allreduce([real], _reduce_options(op, asynchronous))
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         if not self._idle(tensor):
-            Pending([dist.broadcast(tensor, self.ranks[source], self.handle(tensor), True)]).wait()
+            options: Any = dist.BroadcastOptions()
+            options.rootRank, options.asyncOp = source, True
+            real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+            Pending([self.handle(tensor).broadcast([real], options)]).wait()
         return tensor
 
     def start_all_gather(self, whole: Tensor) -> Pending:
@@ -113,10 +139,9 @@ class Group:
         if self._idle(whole):
             return Pending()
         parts = whole.view(self.size, -1)
-        handle = self.handle(whole)
         if not whole.is_cpu:
-            work = _all_gather(whole.view(-1), parts[self.rank], handle, True)
-            return Pending([work])
+            gather = getattr(self.device_handle, _ALL_GATHER)
+            return Pending([gather(whole.view(-1), parts[self.rank], _GATHER_OPTIONS)])
         # gloo's all-gather goes through a second buffer of the whole size.
         others = [index for index in range(self.size) if index != self.rank]
         return self.start_exchange(
@@ -128,12 +153,11 @@ class Group:
         if self._idle(whole):
             return Pending()
         parts = whole.view(self.size, -1)
-        handle = self.handle(whole)
         if not whole.is_cpu:
             own = parts[self.rank]
             self.bytes_sent += whole.nbytes - own.nbytes
-            work = _reduce_scatter(own, whole.view(-1), group=handle, async_op=True)
-            return Pending([work])
+            scatter = getattr(self.device_handle, _REDUCE_SCATTER)
+            return Pending([scatter(own, whole.view(-1), _SCATTER_OPTIONS)])
         # gloo's reduce-scatter is an all-reduce; sending each part to its owner moves half of that.
         others = [index for index in range(self.size) if index != self.rank]
         arrived = {index: torch.empty_like(parts[0]) for index in others}
@@ -143,19 +167,40 @@ class Group:
     def start_exchange(
         self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
     ) -> Pending:
-        """Send and fill contiguous tensors, by peer. Ranks that are not named need not call it."""
-        incoming = [(peer, tensor) for peer, tensor in receives.items() if tensor.numel()]
-        outgoing = [(peer, tensor) for peer, tensor in sends.items() if tensor.numel()]
-        self.bytes_sent += sum(tensor.nbytes for _, tensor in outgoing)
-        if all(tensor.is_cpu for _, tensor in (*incoming, *outgoing)):
-            works = [self.host_handle.recv([tensor], peer, 0) for peer, tensor in incoming]
-            return Pending(works + [self.host_handle.send([t], peer, 0) for peer, t in outgoing])
-        batch = [
-            dist.P2POp(operation, tensor, self.ranks[peer], self.device_handle)
-            for operation, pairs in ((dist.irecv, incoming), (dist.isend, outgoing))
-            for peer, tensor in pairs
-        ]
-        return Pending(dist.batch_isend_irecv(batch))
+        """`start_transfers`, for one tensor to and from each peer."""
+        return self.start_transfers(list(sends.items()), list(receives.items()))
+
+    def start_transfers(
+        self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
+    ) -> Pending:
+        """Send and fill contiguous tensors, each given with its peer. Only those peers take part.
+
+        Between two ranks, host tensors are matched in order, and so are device tensors. The device
+        tensors of one call are one NCCL operation, so its sends and receives may cross.
+        """
+        works, batch = [], []
+        for peer, tensor in receives:
+            if not tensor.numel():
+                continue
+            if tensor.is_cpu:
+                works.append(self.host_handle.recv([tensor], peer, self._tag))
+            else:
+                batch.append((self.device_handle.recv, _for_nccl(tensor), peer))
+        for peer, tensor in sends:
+            if not tensor.numel():
+                continue
+            self.bytes_sent += tensor.nbytes
+            if tensor.is_cpu:
+                works.append(self.host_handle.send([tensor], peer, self._tag))
+            else:
+                batch.append((self.device_handle.send, _for_nccl(tensor), peer))
+        if batch:  # These are the steps of torch.distributed.batch_isend_irecv.
+            device = batch[0][1].device
+            self.device_handle._start_coalescing(device)
+            for transfer, tensor, peer in batch:
+                transfer([tensor], peer, 0)
+            works.append(self.device_handle._end_coalescing(device))
+        return Pending(works)
 
     def send_bytes(self, data: Tensor, peer: int) -> Pending:
         if len(data) > MAX_MESSAGE_BYTES:
@@ -164,27 +209,27 @@ class Group:
                 f"limit of {MAX_MESSAGE_BYTES:,}. Lower topology.micro_batch_size."
             )
         frames = (torch.tensor([len(data)], device="cpu"), data)
-        return Pending([self.host_handle.send([frame], peer, 0) for frame in frames])
+        return Pending([self.host_handle.send([frame], peer, self._tag) for frame in frames])
 
     def receive_bytes(self, peer: int) -> Tensor:
         size = torch.empty(1, dtype=torch.int64, device="cpu")
-        self.host_handle.recv([size], peer, 0).wait()
+        self.host_handle.recv([size], peer, self._tag).wait()
         if not 0 <= int(size) <= MAX_MESSAGE_BYTES:
             raise RuntimeError(f"Rank {self.ranks[peer]} is out of step: it announces {int(size)}.")
         data = torch.empty(int(size), dtype=torch.uint8, device="cpu")
-        self.host_handle.recv([data], peer, 0).wait()
+        self.host_handle.recv([data], peer, self._tag).wait()
         return data
 
     def barrier(self) -> None:
-        self.all_reduce(torch.zeros(1))
+        self.all_reduce(torch.zeros(1, device="cpu"))
 
     def all_gather_bytes(self, data: bytes) -> list[bytes]:
         if self._alone:
             return [data]
-        lengths = torch.zeros(self.size, dtype=torch.int64)
+        lengths = torch.zeros(self.size, dtype=torch.int64, device="cpu")
         lengths[self.rank] = len(data)
         self.all_reduce(lengths)
-        rows = torch.zeros(self.size, int(lengths.max()) + 1, dtype=torch.uint8)
+        rows = torch.zeros(self.size, int(lengths.max()) + 1, dtype=torch.uint8, device="cpu")
         rows.numpy()[self.rank, : len(data)] = memoryview(data)
         own = rows[self.rank].clone()
         Pending([dist.all_gather(list(rows), own, self.host_handle, async_op=True)]).wait()
@@ -208,3 +253,17 @@ class Group:
             description, values = trees.unpack(torch.frombuffer(bytearray(data), dtype=torch.uint8))
             gathered.append(trees.filled(description, [value.clone() for value in values]))
         return gathered
+
+
+@functools.cache
+def _reduce_options(op: Any, asynchronous: bool) -> Any:
+    options: Any = dist.AllreduceOptions()
+    options.reduceOp, options.asyncOp = op, asynchronous
+    return options
+
+
+def _for_nccl(tensor: Tensor) -> Tensor:
+    if tensor.dtype in _SENT_AS_THEY_ARE:
+        return tensor
+    # A contiguous tensor of one element may have any stride, which `view` would refuse.
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

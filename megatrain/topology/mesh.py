@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import resource
 import socket
 import time
 from collections.abc import Iterator, Sequence
@@ -24,16 +25,26 @@ from megatrain.topology.records import ParameterRecord
 _AXES = ("pipe", "data", "tensor")
 # Longer than the launcher's watchdog waits, which names the stuck rank. NCCL's default is shorter.
 _TIMEOUT = timedelta(minutes=30)
+# A gloo group has a socket for each peer, and a rank is in a few groups that span the job.
+_MESHES, _SPARE_FILES = 8, 1024
 
 
 class Topology:
-    """This rank's device, and its group along each axis."""
+    """This rank's device, and its group along each axis.
+
+    `pipe_back` has the ranks of `pipe`, for gradients: NCCL runs a communicator's operations in
+    order, so a receive that is posted early would hold up the other direction. `backend` says what
+    carries the tensors on `device`.
+    """
 
     def __init__(self, sizes: dict[str, int], rank: int, device: torch.device) -> None:
         self._mesh = np.arange(np.prod(list(sizes.values()))).reshape([sizes[a] for a in _AXES])
         self.rank, self.world_size, self.device = rank, self._mesh.size, device
-        self.world = self._group(self._mesh.reshape(1, -1))
-        self.pipe, self.data, self.tensor = (self._along(axis, self._mesh) for axis in _AXES)
+        self.backend = dist.get_default_backend_for_device(device)
+        # Many jobs put no device tensor on the world, and a communicator takes time and memory.
+        self.world = self._group(self._mesh.reshape(1, -1), connect=False)
+        self.pipe, self.data, self.tensor = (self._group(_rows(self._mesh, a)) for a in _AXES)
+        self.pipe_back = self._group(_rows(self._mesh, "pipe"), beside=self.pipe)
         self._among_stages: dict[tuple[int, ...], Group] = {}
         self.norm = Group([rank])
         if self.world_size > 1:
@@ -53,6 +64,7 @@ class Topology:
                 f"The layout {tensor} x {pipe} x {data} needs {tensor * pipe * data} ranks, but "
                 f"the job has {world_size()}. Start it with `megatrain launch`."
             )
+        _allow_open_files(_SPARE_FILES + _MESHES * world_size())
         with heartbeat.waiting:
             if world_size() > 1 and not dist.is_initialized():
                 _start_default_group(device)
@@ -63,13 +75,12 @@ class Topology:
         """This rank's twins on `stages`. The first call for each set of stages is collective."""
         key = tuple(stages)
         if key not in self._among_stages:
-            self._among_stages[key] = self._along("pipe", self._mesh[list(key)])
+            self._among_stages[key] = self._group(_rows(self._mesh[list(key)], "pipe"))
         return self._among_stages[key]
 
     def share_norms(self, replicas: int) -> None:
         """Collective. Make `norm` the group of this replica and its neighbours, so many in all."""
-        by_data = np.moveaxis(self._mesh, _AXES.index("data"), -1)
-        self.norm = self._group(by_data.reshape(-1, replicas))
+        self.norm = self._group(_rows(self._mesh, "data").reshape(-1, replicas))
 
     def owns(self, record: ParameterRecord, by_replica: bool) -> bool:
         """Is this, of the ranks with the same elements of `record`, the one to count or write them?
@@ -90,29 +101,34 @@ class Topology:
 
     def close(self) -> None:
         """Drop the connections, so that ranks which wait for this one fail instead of hanging."""
-        axes = self.world, self.pipe, self.data, self.tensor, self.norm
+        axes = self.world, self.pipe, self.pipe_back, self.data, self.tensor, self.norm
         for group in (*axes, *self._among_stages.values()):
             group.close()
         if self.device.type == "cuda":
             atexit.unregister(_stop_default_group)  # It would wait for aborts that may never end.
 
-    def _along(self, axis: str, mesh: np.ndarray) -> Group:
-        rows = np.moveaxis(mesh, _AXES.index(axis), -1)
-        return self._group(rows.reshape(-1, rows.shape[-1]))
+    def _group(self, rows: np.ndarray, beside: Group | None = None, connect: bool = True) -> Group:
+        """Make a group of each row, as every rank must, and return the one with this rank.
 
-    def _group(self, rows: np.ndarray) -> Group:
-        """Make a group of each row, as every rank must, and return the one with this rank."""
-        own = Group([self.rank])
+        A group `beside` one with the same ranks uses that one's gloo connections.
+        """
+        own, on_host = Group([self.rank]), self.device.type == "cpu"
         for ranks in rows.tolist() if rows.shape[1] > 1 else ():
-            host = _new_group(ranks, "gloo")
-            device = _new_group(ranks, "nccl") if self.device.type == "cuda" else host
+            host = beside.host_handle if beside else _new_group(ranks, "gloo")
+            device = host if on_host else _new_group(ranks, self.backend)
             if self.rank in ranks:
-                own = Group(ranks, ranks.index(self.rank), device, host)
+                own = Group(ranks, ranks.index(self.rank), device, host, tag=1 if beside else 0)
         _keep_gloo_from_preempting()
-        if own.size > 1 and self.device.type == "cuda":
+        if connect and not on_host:
             # NCCL connects on first use, and that use must involve every rank of the group.
             own.all_reduce(torch.zeros(1, device=self.device))
         return own
+
+
+def _rows(mesh: np.ndarray, axis: str) -> np.ndarray:
+    """The ranks of each group along `axis`."""
+    rows = np.moveaxis(mesh, _AXES.index(axis), -1)
+    return rows.reshape(-1, rows.shape[-1])
 
 
 def _new_group(ranks: list[int], backend: str) -> Any:
@@ -126,6 +142,12 @@ def _new_group(ranks: list[int], backend: str) -> Any:
         return dist.new_group(ranks, _TIMEOUT, backend)
     finally:
         default.bound_device_id = bound
+
+
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 def _keep_gloo_from_preempting() -> None:
