@@ -13,7 +13,7 @@ from torch import nn
 
 import megatrain as mt
 from megatrain import schedule
-from megatrain.kernels import TunedPath
+from megatrain.ops import TunedPath
 from megatrain.topology import default_device
 from tests.data_parallel import test_compression as compressing
 from tests.data_parallel import test_norm_group as norms

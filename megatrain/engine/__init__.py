@@ -3,6 +3,6 @@
 from megatrain.engine.engine import Engine
 from megatrain.engine.loader import Loader
 from megatrain.engine.results import StepResult
-from megatrain.pipeline import log
+from megatrain.parallel.pipeline import log
 
 __all__ = ["Engine", "Loader", "StepResult", "log"]

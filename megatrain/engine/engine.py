@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megatrain import kernels, tensor_parallel
+from megatrain import ops
 from megatrain.config import Config
 from megatrain.data import Position, split_batch
-from megatrain.data_parallel import Replica
 from megatrain.engine import hugging_face
 from megatrain.engine.loader import Loader, each_sample_once, geometry
 from megatrain.engine.numerics import set_torch_flags
@@ -26,7 +25,9 @@ from megatrain.engine.teacher import Teacher
 from megatrain.engine.weights import Weights, make_slots
 from megatrain.errors import UserError
 from megatrain.optim import Optimizer
-from megatrain.pipeline import Anatomy, Layout, Pipeline, Stage
+from megatrain.parallel import tensor as tensor_parallel
+from megatrain.parallel.data import Replica
+from megatrain.parallel.pipeline import Anatomy, Layout, Pipeline, Stage
 from megatrain.profiling import Profiler
 from megatrain.textfiles import user_path
 from megatrain.topology import Topology, default_device, world_size
@@ -48,7 +49,7 @@ class Engine:
         schedule: Gives the learning rate of update t, counted from 1.
     """
 
-    _tuned_path = kernels.TunedPath
+    _tuned_path = ops.TunedPath
 
     def __init__(
         self,
@@ -119,7 +120,7 @@ class Engine:
         self.weights = Weights(slots, pipeline, replica, self.optimizer, teacher, bucket_size)
         self.weights.hold(values, dtype)
         if self.device.type == "cpu":
-            kernels.keep_freed_memory()
+            ops.keep_freed_memory()
         self._stepper = Stepper(loss, count, pipeline, replica, self.optimizer, self.weights, dtype)
         self.checkpoints = Checkpoints(self)
         self._profiler = Profiler(config, topology)
@@ -207,8 +208,8 @@ class Engine:
         return (self.config.trainer.seed, *keys)
 
 
-def _compiler(tuned: kernels.TunedPath, device: torch.device) -> Callable[..., Any]:
-    from megatrain.kernels.compiled import Compiler  # It takes seconds to import.
+def _compiler(tuned: ops.TunedPath, device: torch.device) -> Callable[..., Any]:
+    from megatrain.ops.compiled import Compiler  # It takes seconds to import.
 
     return Compiler(tuned, tensor_parallel.Sharded, device)
 

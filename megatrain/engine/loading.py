@@ -10,8 +10,8 @@ from megatrain.checkpoint import Checkpoint, CheckpointError
 from megatrain.checkpoint.errors import together
 from megatrain.config.trainer import TrainerConfig
 from megatrain.data import Position
-from megatrain.data_parallel import saved_replicas
 from megatrain.engine.changes import continued_config
+from megatrain.parallel.data import saved_replicas
 from megatrain.topology import Piece
 
 if TYPE_CHECKING:

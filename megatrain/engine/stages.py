@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from megatrain.optim import Optimizer
-from megatrain.pipeline import Layout
+from megatrain.parallel.pipeline import Layout
 from megatrain.topology import ParameterRecord
 
 

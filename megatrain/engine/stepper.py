@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatrain import averaging, rng, tensor_parallel, timeline, trees
+from megatrain import averaging, rng, timeline, trees
 from megatrain.data import MicroBatches
-from megatrain.data_parallel import Replica, StepFacts
 from megatrain.engine import objective
 from megatrain.engine.ledger import Ledger
 from megatrain.engine.objective import Counts
@@ -21,7 +20,9 @@ from megatrain.engine.stages import stage_table
 from megatrain.engine.weights import Weights
 from megatrain.errors import NotFiniteError, UserError
 from megatrain.optim import Optimizer
-from megatrain.pipeline import MicroBatch, Pipeline
+from megatrain.parallel import tensor as tensor_parallel
+from megatrain.parallel.data import Replica, StepFacts
+from megatrain.parallel.pipeline import MicroBatch, Pipeline
 from megatrain.topology import Pending
 
 
@@ -165,7 +166,7 @@ class Stepper:
         if self._placed:
             return
         layout = self._pipeline.stage.layout
-        with self._diverting(training=True):
+        with self._intercepting(training=True):
             routes = [self._pipeline.route(turn, training=True) for turn in turns if turn]
         uses = [use for route in routes for use in route.weights(layout)]
         if any(route.unread for route in routes):
@@ -178,13 +179,13 @@ class Stepper:
             logging.getLogger("megatrain").info("%s", table)
 
     @contextmanager
-    def _diverting(self, training: bool) -> Iterator[None]:
+    def _intercepting(self, training: bool) -> Iterator[None]:
         stage = self._pipeline.stage
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(training),
             rng.preserved(stage.device),
-            stage.anatomy.diverted(),
+            stage.anatomy.intercepted(),
             averaging.offered(self._teacher.shown if self._teacher.exists else None),
         ):
             yield
@@ -197,7 +198,7 @@ class Stepper:
             else:
                 self._model.eval()
             has_work = [turn is not None for turn in turns]
-            with self._replica.step(training, has_work), self._diverting(training):
+            with self._replica.step(training, has_work), self._intercepting(training):
                 self._pipeline.run(turns, training)
         except BaseException as error:
             if self._topology.world_size > 1:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from megatrain.averaging import TwinBuffers
 from megatrain.config.ema import EmaConfig
-from megatrain.data_parallel import Bucket, Slot
 from megatrain.errors import UserError
 from megatrain.optim import Optimizer, check_patterns, squared_norms
+from megatrain.parallel.data import Bucket, Slot
 from megatrain.topology import Pending, Topology
 
 

@@ -6,14 +6,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from megatrain import heartbeat, kernels, optim, trees
+from megatrain import heartbeat, ops, optim, trees
 from megatrain.averaging import TWIN
-from megatrain.data_parallel import Bucket, Replica, Slot, pack_buckets
 from megatrain.engine.extra_state import ExtraState
 from megatrain.engine.starting import StartingValues
 from megatrain.engine.teacher import Teacher
 from megatrain.errors import UserError
-from megatrain.pipeline import Anatomy, Pipeline
+from megatrain.parallel.data import Bucket, Replica, Slot, pack_buckets
+from megatrain.parallel.pipeline import Anatomy, Pipeline
 from megatrain.topology import ParameterRecord, Piece, Split, Topology
 
 
@@ -90,7 +90,7 @@ class Weights:
         values.fill_buffers(list(self._buffer_pieces(unique=False)))
         self.teacher.buffers.take_the_students()
         self._connect_copies()
-        kernels.return_freed_memory()
+        ops.return_freed_memory()
 
     def place(self, uses: Iterable[tuple[ParameterRecord, int]]) -> None:
         """Collective. Keep copies only on the stages that use them, if any stage does."""
@@ -113,7 +113,7 @@ class Weights:
                 if bucket.trainable:
                     self._optimizer.remove(bucket.shard)
         self._connect_copies()
-        kernels.return_freed_memory()
+        ops.return_freed_memory()
 
     def follow_script(self) -> None:
         """Before a step: honour, or refuse, what the script has done to the parameters since."""

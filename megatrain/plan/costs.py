@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from megatrain import tensor_parallel, workloads
+from megatrain import workloads
 from megatrain.config import Config
-from megatrain.data_parallel.packing import DEFAULT_SIZE
 from megatrain.errors import UserError
+from megatrain.parallel import tensor as tensor_parallel
+from megatrain.parallel.data.packing import DEFAULT_SIZE
 from megatrain.plan.counting import PretendedGroup
 from megatrain.plan.job import Job, copy_without_values
 from megatrain.plan.machine import Cluster, Machine

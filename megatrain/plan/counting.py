@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from megatrain.absent import operands
-from megatrain.tensor_parallel import Sharded
+from megatrain.parallel.tensor import Sharded
 from megatrain.topology import Group, Pending
 
 aten = torch.ops.aten

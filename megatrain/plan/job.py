@@ -20,7 +20,7 @@ from megatrain.engine import StepResult
 from megatrain.engine.hugging_face import own_plan
 from megatrain.errors import UserError
 from megatrain.optim import Optimizer
-from megatrain.pipeline import Anatomy
+from megatrain.parallel.pipeline import Anatomy
 from megatrain.topology import Topology
 from megatrain.verification.trimming import keep_first_blocks, kind_of, patterns_left
 

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from megatrain import kernels
+from megatrain import ops
 from megatrain.config import Config
 from megatrain.errors import UserError
 from megatrain.optim.wholes import squared_norms
@@ -44,7 +44,7 @@ def measure(job: Job, config: Config, devices: int, micro: list[int]) -> tuple[M
             share = len(cores) // ranks
             os.sched_setaffinity(0, cores[world.rank * share :][:share])
             torch.set_num_threads(share)
-            kernels.keep_freed_memory()
+            ops.keep_freed_memory()
         links = _links_of_gpus() if on_gpu else _links(world)
         rates = links, links["send"], _update_seconds(world), _INSTRUCTION_SECONDS
         machine = Machine("this machine", on_gpu, memory, devices, *rates)

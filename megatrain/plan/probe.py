@@ -14,10 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain import averaging, tensor_parallel, trees
+from megatrain import averaging, trees
 from megatrain.engine import objective
-from megatrain.kernels import TunedPath
-from megatrain.pipeline.anatomy import Anatomy, Run, Unit
+from megatrain.ops import TunedPath
+from megatrain.parallel import tensor as tensor_parallel
+from megatrain.parallel.pipeline.anatomy import Anatomy, Run, Unit
 from megatrain.plan.counting import Counting, PretendedGroup, untouched
 from megatrain.plan.job import Job, copy_without_values
 from megatrain.topology import Group, ParameterRecord
@@ -97,7 +98,7 @@ class Probe:
         """With `counted`, the operations and bytes; without, the seconds."""
         counting = Counting(self.hollow) if counted else None
         run = _Sectioned(self, counting)
-        with counting or nullcontext(), self.anatomy.diverted(), self.path, torch.enable_grad():
+        with counting or nullcontext(), self.anatomy.intercepted(), self.path, torch.enable_grad():
             with run.active(), self.path.recomputing_attention(recompute_attention):
                 with averaging.offered(
                     nullcontext

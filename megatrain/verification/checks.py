@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatrain.engine import StepResult
-from megatrain.pipeline.effects import BufferCopies
+from megatrain.parallel.pipeline.effects import BufferCopies
 from megatrain.verification import counting
 from megatrain.verification.plain import Part, Plain, Trace
 from megatrain.verification.report import TOLERANCES, Report, Row

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from megatrain.kernels import TunedPath
+from megatrain.ops import TunedPath
 
 _LAYERS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout)
 # Each function's rate: its name, and the places among the arguments where it may stand.

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from megatrain import deferred, tensor_parallel
+from megatrain import deferred
 from megatrain.config import Config
 from megatrain.config.compression import CompressionConfig
 from megatrain.data import MicroBatches, split_batch
 from megatrain.engine import Engine, Loader, StepResult
 from megatrain.engine.loader import geometry
 from megatrain.optim import Optimizer, Update
-from megatrain.pipeline.effects import BufferCopies
+from megatrain.parallel import tensor as tensor_parallel
+from megatrain.parallel.pipeline.effects import BufferCopies
 from megatrain.topology import Topology
 from megatrain.verification.checks import Checks, Step
 from megatrain.verification.dropout import TunedPathWithoutDropout

@@ -17,8 +17,8 @@ from megatrain import averaging, heartbeat, rng, trees
 from megatrain.config.ema import EmaConfig
 from megatrain.engine import objective
 from megatrain.optim import Optimizer
-from megatrain.pipeline.anatomy import Anatomy, Run, Unit
-from megatrain.pipeline.effects import settings
+from megatrain.parallel.pipeline.anatomy import Anatomy, Run, Unit
+from megatrain.parallel.pipeline.effects import settings
 from megatrain.topology import BucketShard, ParameterRecord, Segment
 from megatrain.verification.dropout import NoDropout
 
@@ -136,7 +136,7 @@ class Plain:
 
     @contextmanager
     def _drawing_at(self, address: tuple[object, ...], run: Run) -> Iterator[None]:
-        with rng.preserved(self.device), self._anatomy.diverted(), run.active(), NoDropout():
+        with rng.preserved(self.device), self._anatomy.intercepted(), run.active(), NoDropout():
             rng.seed(self.device, *address)
             with averaging.offered(None if self._ema.decay is None else self._as_teacher):
                 yield

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from megatrain.pipeline import Anatomy
+from megatrain.parallel.pipeline import Anatomy
 
 
 def keep_first_blocks(model: nn.Module, blocks: str | Sequence[str] | None, most: int) -> nn.Module:

@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import megatrain as mt
-from megatrain.kernels import compiled
+from megatrain.ops import compiled
 from tests.oracle import PLAN, Block, Case, Language, assert_same, config, plain, trained
 
 COMPILE = ["training.compile=true"]

@@ -15,7 +15,7 @@ from torch import nn
 
 import megatrain as mt
 from megatrain.config.section import Section
-from megatrain.kernels import compiled
+from megatrain.ops import compiled
 from tests import oracle
 
 DRAWS = int(os.environ.get("MEGATRAIN_TEST_DRAWS", 12))

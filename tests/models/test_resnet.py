@@ -3,7 +3,7 @@ import torch
 
 from megatrain.config.topology import TopologyConfig
 from megatrain.models.resnet import ResNet, lists
-from megatrain.pipeline import Anatomy, Layout
+from megatrain.parallel.pipeline import Anatomy, Layout
 
 
 @pytest.mark.parametrize(

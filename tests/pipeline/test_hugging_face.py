@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import megatrain as mt
 from megatrain.engine.hugging_face import stored_names
+from megatrain.parallel.tensor import gathered_outputs
 from tests.oracle import VOCABULARY, Case, assert_same, config, entropy, on_layout, plain
 
 SHAPE = {"hidden_size": 8, "num_hidden_layers": 4, "num_attention_heads": 2}
@@ -130,7 +131,7 @@ def split_and_gathered(case):
     engine = mt.Engine(case.build(), case.loss, config(tensor=2), count=case.count)
     engine.train_step(case.batches[0])
     split = [record.name for record in engine.weights.records if record.split]
-    return split, mt.tensor_parallel.gathered_outputs(engine.model)
+    return split, gathered_outputs(engine.model)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from megatrain.tensor_parallel import apply_plan, layout, whole
+from megatrain.parallel.tensor import apply_plan, layout, whole
 from megatrain.topology import Group, ParameterRecord, Topology
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from megatrain.errors import UserError
-from megatrain.tensor_parallel import apply_plan
+from megatrain.parallel.tensor import apply_plan
 from megatrain.topology import Group
 from tests.tensor_parallel.hugging_face import MODELS, text, tiny
 from tests.tensor_parallel.support import compare, tensor_group

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from megatrain.errors import UserError
-from megatrain.tensor_parallel import Sharded, local, whole
-from megatrain.tensor_parallel.layout import deal, reshaped
+from megatrain.parallel.tensor import Sharded, local, whole
+from megatrain.parallel.tensor.layout import deal, reshaped
 from tests.tensor_parallel.support import compare, split, tensor_group
 
 PLAN = {"up": "column", "qkv": "qkv", "down": "row", "words": "vocabulary", "head": "vocabulary"}

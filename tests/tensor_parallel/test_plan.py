@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from megatrain.errors import UserError
-from megatrain.tensor_parallel import apply_plan, check_replicas
+from megatrain.parallel.tensor import apply_plan, check_replicas
 from megatrain.topology import Group, Split
 from tests.tensor_parallel.support import compare, tensor_group
 

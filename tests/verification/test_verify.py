@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import megatrain as mt
-from megatrain.kernels import layers
+from megatrain.ops import layers
 from megatrain.optim import Optimizer
 from megatrain.verification.command import run_verified
 from tests.oracle import PLAN, Block, Case, Language, config, labelled, language_loss

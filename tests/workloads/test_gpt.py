@@ -10,8 +10,8 @@ import transformers
 from megatrain.checkpoint import export_checkpoint
 from megatrain.errors import UserError
 from megatrain.formats import read_config
-from megatrain.kernels import TunedPath
 from megatrain.models import gpt as models
+from megatrain.ops import TunedPath
 from megatrain.workloads import gpt
 from megatrain.workloads.text import token_files
 from tests.workloads.tiny import WORDS, byte_pairs, config_of, layout, train

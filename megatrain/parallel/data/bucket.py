@@ -1,0 +1,222 @@
+"""A flat buffer of weights, and one of their gradients.
+
+The ZeRO stages differ only in how long the whole buffers live. From stage 1 a replica updates just
+its own shard; from 2 the whole gradients live for one backward pass; at 3 so do the whole weights.
+"""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatrain.absent import Absent
+from megatrain.parallel.data.reducer import Reducer
+from megatrain.topology import BucketShard, Group, ParameterRecord, Pending, Segment
+
+# In elements. Vector units and tensor cores want each weight to start on such a boundary.
+ALIGNMENT = 16
+
+
+@dataclass(eq=False)
+class Slot:
+    """A parameter, and the places in the model that hold it.
+
+    Its moving `average` has the same places, and only the one that is `in_front` is seen there.
+    """
+
+    record: ParameterRecord
+    places: list[tuple[nn.Module, str]]
+    parameter: nn.Parameter
+    stand_in: Any
+    average: "Slot | None" = None
+    in_front: bool = True
+    _present: bool = True
+
+    @classmethod
+    def of(
+        cls,
+        record: ParameterRecord,
+        places: list[tuple[nn.Module, str]],
+        parameter: nn.Parameter,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> "Slot":
+        dtype = dtype if parameter.is_floating_point() else parameter.dtype
+        stand_in = nn.Parameter(
+            Absent(record.local_shape, dtype, device, {record}), record.trainable
+        )
+        if parameter.is_meta:
+            parameter = nn.Parameter(torch.empty(0, dtype=dtype), record.trainable)
+            for module, name in places:
+                module._parameters[name] = parameter
+        return cls(record, places, parameter, stand_in)
+
+    @property
+    def size(self) -> int:
+        return self.stand_in.numel()
+
+    def add_average(self) -> None:
+        empty = nn.Parameter(torch.empty(0, dtype=self.stand_in.dtype), requires_grad=False)
+        self.average = Slot(self.record, self.places, empty, self.stand_in, in_front=False)
+
+    def show_average(self, shown: bool) -> None:
+        assert self.average is not None
+        for slot, in_front in (self, not shown), (self.average, shown):
+            slot.in_front = in_front
+            slot.show(slot._present)
+
+    def show(self, present: bool) -> None:
+        self._present = present
+        for module, name in self.places if self.in_front else ():
+            module._parameters[name] = self.parameter if present else self.stand_in
+
+    def drop(self) -> None:
+        self.parameter.data = torch.empty(0, dtype=self.parameter.dtype)
+        self.parameter.grad = None
+        self.show(False)
+        if self.average:
+            self.average.drop()
+
+
+class Bucket:
+    """`block` is the one block that uses these weights, if there is one.
+
+    `average` holds their moving averages, and is gathered and released with them.
+    """
+
+    def __init__(self, slots: Sequence[Slot], block: int | None, group: Group, stage: int) -> None:
+        self.slots, self.block, self.trainable = slots, block, slots[0].record.trainable
+        self.records = [slot.record for slot in slots]
+        self._group, self._stage = group, stage
+        self._offsets: dict[Slot, int] = {}
+        end = 0
+        for slot in slots:
+            self._offsets[slot] = _round_up(end, ALIGNMENT)
+            end = self._offsets[slot] + slot.size
+        shards = group.size if stage else 1
+        self._length = _round_up(end, ALIGNMENT * shards)
+        first = self._length // shards * (group.rank if stage else 0)
+        self._own = slice(first, first + self._length // shards)
+        like = slots[0].stand_in
+        self.sum_dtype = torch.promote_types(like.dtype, torch.float32)
+        self._weights = torch.empty(self._length, dtype=like.dtype, device=like.device)
+        own = self._weights[self._own]
+        own = torch.zeros_like(own) if stage == 3 else own.zero_()
+        self.shard = BucketShard(own, [self._segment(slot) for slot in slots])
+        self._gathering: Pending | None = None
+        self._kept: Tensor | None = None
+        self._sums: Tensor | None = None
+        self._written: dict[Slot, Tensor] = {}
+        self._shard_is_set = False
+        averages = [slot.average for slot in slots if slot.average]
+        self.average: Bucket | None = Bucket(averages, block, group, stage) if averages else None
+
+    def attach(self) -> None:
+        """Point the parameters at the buffer. Their old values are let go."""
+        for slot in self.slots:
+            # Through `.data`, each parameter keeps a version counter of its own.
+            slot.parameter.data = self._view(self._weights, slot)
+            slot.parameter.grad = None
+            slot.show(True)
+        self._gathering = Pending()
+        if self.average:
+            self.average.attach()
+        self.release()
+
+    # Weights
+
+    def share(self) -> Pending:
+        """After the shard has changed: bring the other replicas' whole weights up to date."""
+        return self._group.start_all_gather(self._weights) if self._stage in (1, 2) else Pending()
+
+    def gather(self) -> Pending:
+        """At stage 3, make the whole weights, unless they are there or on their way."""
+        if self._gathering is None:
+            self._weights.untyped_storage().resize_(self._weights.nbytes)
+            self._weights[self._own].copy_(self.shard.weights)
+            self._gathering = self._group.start_all_gather(self._weights)
+            for slot in self.slots:
+                slot.show(True)
+        both = self.average and Pending([self._gathering, self.average.gather()])
+        return both or self._gathering
+
+    def release(self) -> None:
+        if self.average:
+            self.average.release()
+        if self._stage == 3 and self._gathering is not None:
+            self._gathering.wait()
+            self._gathering = None
+            # What autograd has saved points at this storage, and finds it filled again in backward.
+            self._weights.untyped_storage().resize_(0)
+            for slot in self.slots:
+                slot.show(False)
+
+    # Gradients
+
+    @property
+    def written(self) -> set[ParameterRecord]:
+        """The parameters that have had a gradient since the last reduction."""
+        return {slot.record for slot in self._written}
+
+    def gradient(self, slot: Slot) -> tuple[Tensor, bool]:
+        """Where `slot`'s gradient adds up, and whether that holds nothing yet."""
+        if slot in self._written:
+            return self._written[slot], False
+        self._written[slot] = self._view(self._open_sums(), slot)
+        return self._written[slot], True
+
+    def reduce(self, reducer: Reducer, only: Container[ParameterRecord] | None = None) -> Pending:
+        """Start adding all replicas' sums into the shard. Later gradients start a new sum.
+
+        With `only`, the other parameters' sums are 0 on every replica.
+        """
+        sums, end = self._open_sums(), 0
+        for slot in sorted(self._written, key=self._offsets.__getitem__):
+            if end < self._offsets[slot]:
+                sums[end : self._offsets[slot]].zero_()
+            end = self._offsets[slot] + slot.size
+        sums[end:].zero_()
+        first, self._shard_is_set = not self._shard_is_set, True
+        self._sums, self._written = None, {}
+        wanted = [slot for slot in self.slots if only is None or slot.record in only]
+        views = {slot.record: self._view(sums, slot).view(-1) for slot in wanted}
+        return Pending([reducer.start(sums, views)], lambda: self._keep(sums, first))
+
+    def clear_gradients(self) -> None:
+        self._shard_is_set, self._sums, self._written = False, None, {}
+
+    def _open_sums(self) -> Tensor:
+        if self._sums is None:
+            keeps = self._stage < 2 and not self._shard_is_set
+            self._sums = self._kept if keeps else None
+            if self._sums is None:
+                self._sums = self._weights.new_empty(self._length, dtype=self.sum_dtype)
+            if keeps:
+                self._kept = self._sums
+        return self._sums
+
+    def _keep(self, sums: Tensor, first: bool) -> None:
+        own = sums[self._own]
+        if sums is self._kept:
+            self.shard.gradients = own
+        elif self.shard.gradients is None:
+            self.shard.gradients = own.clone()
+        else:
+            (self.shard.gradients.copy_ if first else self.shard.gradients.add_)(own)
+
+    def _view(self, flat: Tensor, slot: Slot) -> Tensor:
+        offset = self._offsets[slot]
+        return flat[offset : offset + slot.size].view(slot.record.local_shape)
+
+    def _segment(self, slot: Slot) -> Segment:
+        offset = self._offsets[slot]
+        low, high = max(offset, self._own.start), min(offset + slot.size, self._own.stop)
+        if high <= low:
+            return Segment(slot.record, 0, 0, 0)
+        return Segment(slot.record, low - offset, low - self._own.start, high - low)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

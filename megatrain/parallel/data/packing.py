@@ -1,0 +1,34 @@
+"""Which parameters share a bucket. The answer is the same on every rank that holds them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from megatrain.parallel.data.bucket import Slot
+
+# In elements: large enough to use a link well, small enough for a reduction to start early.
+DEFAULT_SIZE = 2**22
+
+
+def pack_buckets(
+    blocks: Mapping[Slot, int | None], size: int | None, stages: int
+) -> Iterator[tuple[list[Slot], int | None]]:
+    """Each bucket's slots, and its block. `blocks` gives the one block that uses a slot, or None.
+
+    A bucket never spans blocks, because those come and go separately. So do the modules outside
+    them, where there are several `stages`.
+    """
+    runs: dict[Any, list[Slot]] = {}
+    for slot, block in blocks.items():
+        by_module = block is None and stages > 1
+        home = tuple(module for module, _ in slot.places) if by_module else block
+        kind = slot.record.trainable, slot.stand_in.dtype, slot.average is None
+        runs.setdefault((home, kind), []).append(slot)
+    for slots in runs.values():
+        bucket: list[Slot] = []
+        for slot in slots:
+            bucket.append(slot)
+            # By whole sizes, which do not depend on the rank in the tensor group.
+            filled = sum(each.record.numel for each in bucket)
+            if filled > (size or DEFAULT_SIZE) or slot is slots[-1]:
+                yield bucket, blocks[slot]
+                bucket = []

@@ -1,0 +1,242 @@
+"""A model's parts as the engine sees them, and the interception of their calls.
+
+A *unit* is any module that does not contain a list of blocks. Only outermost calls of units are
+intercepted; the code between those calls, in the loss and the model's outer modules, is *glue*.
+"""
+
+import difflib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from megatrain import rng
+from megatrain.errors import UserError
+
+# These hooks compute their module's weight, so they must run where and when the module does.
+_WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
+
+
+@dataclass(eq=False)
+class Unit:
+    """`block` is the block that it is or lies in. A unit that is not `placed` runs as glue does.
+
+    `outermost` says that glue has called it in this step.
+    """
+
+    name: str
+    module: nn.Module
+    block: int | None
+    placed: bool
+    forward: Callable[..., Any]
+    outermost: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Run:
+    """One run of the loss. This plain one only gives each unit its random draws."""
+
+    current: "Run | None" = None
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.inside: Unit | None = None
+
+    def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Give the result of calling a placed unit."""
+        return unit.forward(*args, **kwargs)
+
+    def log(self, name: str, value: Any, reduce: str) -> None:
+        """Take a value that the loss reports."""
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        before, Run.current = Run.current, self
+        try:
+            yield
+        finally:
+            Run.current = before
+
+    def intercept(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Each address follows from the last, and not from how much was drawn in between: so a
+        # stage that skips a unit's work still makes the same draws after it.
+        address = (rng.address(), unit.name)
+        rng.seed(self.device, *address)
+        self.inside, unit.outermost = unit, True
+        try:
+            result = self.call(unit, args, kwargs) if unit.placed else unit.forward(*args, **kwargs)
+        finally:
+            self.inside = None
+        rng.seed(self.device, *address, "after")
+        return result
+
+
+def log(name: str, value: Any, reduce: Literal["mean", "sum", "spread"] = "mean") -> None:
+    """Report a metric from anywhere in a loss or a model. Outside the engine it does nothing.
+
+    A step's `metrics[name]` is the mean of the values, each weighted by its micro-batch's count;
+    or their `sum`; or their `spread`, the mean over the last dimension of the standard deviation
+    over all the step's rows.
+    """
+    if torch.compiler.is_compiling():
+        torch.compiler.disable(log)(name, value, reduce)
+    elif Run.current is not None:
+        Run.current.log(name, value, reduce)
+
+
+class Anatomy:
+    def __init__(self, model: nn.Module, blocks: str | Sequence[str] | None) -> None:
+        self.model, self.modules = model, list(model.modules())
+        names = _likely_lists(model) if blocks is None else blocks
+        self.lists = lists = [
+            _block_list(model, name) for name in ([names] if isinstance(names, str) else names)
+        ]
+        self.blocks = [b for listed in lists for b in listed._modules.values() if b is not None]
+        # By name, for `block_of`; a module that is listed several times runs where it is first.
+        first = {block: index for index, block in reversed(list(enumerate(self.blocks)))}
+        every_name = model.named_modules(remove_duplicate=False)
+        self._block_at = {name: first[module] for name, module in every_name if module in first}
+        homes: dict[nn.Module, set[int]] = {}
+        for block, index in first.items():
+            for module in block.modules():
+                homes.setdefault(module, set()).add(index)
+        if nested := [listed for listed in lists if listed in homes or lists.count(listed) > 1]:
+            name = next(name for name, module in model.named_modules() if module is nested[0])
+            raise UserError(f"blocks: {name!r} is named twice or lies in another block. Remove it.")
+        self.glue = [m for m in model.modules() if m is model or set(lists) & set(m.modules())]
+        self.units: list[Unit] = []
+        for name, module in model.named_modules():
+            if module not in self.glue:
+                home = homes.get(module, set())
+                is_block = module in first
+                placed = is_block or _has_state(module)
+                block_index = first.get(module, min(home) if len(home) == 1 else None)
+                self.units.append(Unit(name, module, block_index, placed, module.forward))
+        self._interceptors = [_interceptor(unit) for unit in self.units]
+        # A key/value cache is a second path between blocks, which training never reads.
+        configs = {id(c): c for m in model.modules() if (c := vars(m).get("config")) is not None}
+        self._caching = [c for c in configs.values() if getattr(c, "use_cache", None) is True]
+
+    def block_of(self, name: str) -> int | None:
+        """The block in which the parameter, buffer or module of this name lies."""
+        while name and name not in self._block_at:
+            name = name.rpartition(".")[0]
+        return self._block_at.get(name)
+
+    @contextmanager
+    def intercepted(self) -> Iterator[None]:
+        """Between steps the model is as it came, so that it can be copied, printed or compiled."""
+        own = [vars(unit.module).get("forward") for unit in self.units]
+        with ExitStack() as cleanup:
+            for unit, interceptor in zip(self.units, self._interceptors, strict=True):
+                unit.forward, unit.outermost = unit.module.forward, False
+                if unit.module._forward_pre_hooks:
+                    cleanup.enter_context(_weight_hooks_inside(unit))
+                plain = unit.forward == unit.module.forward and "forward" not in vars(unit.module)
+                vars(interceptor)["in_place_of"] = None if plain else unit.forward
+                vars(unit.module)["forward"] = interceptor
+            for config in self._caching:
+                object.__setattr__(config, "use_cache", False)
+                cleanup.callback(object.__setattr__, config, "use_cache", True)
+            # nn.TransformerEncoder reads its input to choose a fast path, never taken here.
+            mha = torch.backends.mha
+            cleanup.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
+            try:
+                yield
+            finally:
+                for unit, forward in zip(self.units, own, strict=True):
+                    del vars(unit.module)["forward"]
+                    if forward is not None:
+                        vars(unit.module)["forward"] = forward
+
+
+def run_compiled(unit: Unit, compiler: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The compiler must see the unit's parts as they came, and not their interceptors."""
+    parts = [vars(module) for module in unit.module.modules() if "forward" in vars(module)]
+    interceptors = [part.pop("forward") for part in parts]
+    for part, interceptor in zip(parts, interceptors, strict=True):
+        if (own := getattr(interceptor, "in_place_of", interceptor)) is not None:
+            part["forward"] = own
+    try:
+        return compiler(unit.module, unit.module.forward, args, kwargs)
+    finally:
+        for part, interceptor in zip(parts, interceptors, strict=True):
+            part["forward"] = interceptor
+
+
+@contextmanager
+def _weight_hooks_inside(unit: Unit) -> Iterator[None]:
+    table, plain = unit.module._forward_pre_hooks, unit.forward
+    hooks = {key: table.pop(key) for key in list(table) if isinstance(table[key], _WEIGHT_HOOKS)}
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        for hook in hooks.values():
+            hook(unit.module, args)
+        return plain(*args, **kwargs)
+
+    unit.forward = forward
+    try:
+        yield
+    finally:
+        table.update(hooks)
+
+
+def _interceptor(unit: Unit) -> Callable[..., Any]:
+    @functools.wraps(unit.forward)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        run = Run.current
+        if run is None or run.inside is not None:
+            return unit.forward(*args, **kwargs)
+        return run.intercept(unit, args, kwargs)
+
+    return forward
+
+
+def _has_state(module: nn.Module) -> bool:
+    return any(
+        any(parameter is not None for parameter in part._parameters.values())
+        or any(name not in part._non_persistent_buffers_set for name in part._buffers)
+        for part in module.modules()
+    )
+
+
+def _lists(model: nn.Module) -> dict[str, nn.Module]:
+    kinds = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+    return {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
+
+
+def _block_list(model: nn.Module, name: str) -> nn.Module:
+    lists = _lists(model)
+    if name in lists:
+        return lists[name]
+    near = [n for n in lists if n.endswith(f".{name}")] or difflib.get_close_matches(name, lists)
+    offer = ", ".join(repr(n) for n in (near or list(lists))[:4])
+    raise UserError(
+        f"blocks={name!r} is not an nn.ModuleList or nn.Sequential of the model. "
+        + (f"Name one of its lists, such as {offer}." if offer else "Put its layers in one.")
+    )
+
+
+def _likely_lists(model: nn.Module) -> list[str]:
+    """The list of alike modules with the most weights, and any others of the same class."""
+    if isinstance(model, nn.Sequential):
+        return [""]
+    found: dict[str, tuple[int, type]] = {}
+    for name, listed in _lists(model).items():
+        kinds = {type(child) for child in listed.children()}
+        if len(kinds) == 1 and not any(name.startswith(f"{outer}.") for outer in found):
+            found[name] = sum(p.numel() for p in listed.parameters()), kinds.pop()
+    if not found:
+        return []
+    _, largest = max(found.values(), key=lambda entry: entry[0])
+    return [name for name, (_, kind) in found.items() if kind is largest]

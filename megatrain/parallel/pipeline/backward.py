@@ -1,0 +1,99 @@
+"""What a block's forward pass arranges for backward: recompute, gathers and reductions."""
+
+import itertools
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from megatrain import rng, trees
+from megatrain.errors import UserError
+from megatrain.parallel.pipeline.anatomy import Run, Unit
+from megatrain.parallel.pipeline.effects import (
+    BufferCopies,
+    attributes_restored,
+    settings,
+    versions,
+)
+from megatrain.parallel.pipeline.stage import Residency, Stage
+
+
+class BackwardRun(Run):
+    """Serves a model's own checkpointing, which calls blocks again during backward."""
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage.device)
+        self._stage, self._residency = stage, stage.residency
+
+    def intercept(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Under a checkpoint inside a block, the block's parts were not intercepted the first time.
+        if unit.outermost:
+            return super().intercept(unit, args, kwargs)
+        return unit.forward(*args, **kwargs)
+
+    def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if unit.block is None:
+            return unit.forward(*args, **kwargs)
+        if not self._residency.gathers:
+            return self._stage.run_block(unit, args, kwargs)
+        self._residency.reach(unit.block)
+        with gather_on_use(self._residency, unit.block):
+            return self._stage.run_block(unit, args, kwargs)
+
+
+def recomputed(stage: Stage, unit: Unit, args: Any, kwargs: Any) -> Any:
+    address, calls, block = rng.address(), itertools.count(), unit.block
+    assert block is not None
+    modules = list(unit.module.modules())
+    buffers, plain = BufferCopies(modules), list(map(settings, modules))
+    # The lists and dicts that the first run may change; the second gets them as they were.
+    frozen = [value.copy() if type(value) in (list, dict) else value for value in args]
+    named = {k: v.copy() if type(v) in (list, dict) else v for k, v in kwargs.items()}
+    inputs = [stage.local(tensor) for tensor in trees.tensors((args, kwargs))]
+    at_first = versions(inputs)
+
+    def forward() -> Any:
+        if next(calls) == 0:
+            return stage.run_block(unit, args, kwargs)
+        if versions(inputs) != at_first:
+            raise UserError(
+                f"An input of {unit} is changed in place, so it cannot be run again. Remove the "
+                "inplace=True or +=, or set topology.activation_checkpointing_type to "
+                "every_pipe_stage."
+            )
+        stage.residency.reach(block)
+        again = Run(stage.device)
+        again.inside = unit
+        with again.active(), attributes_restored(modules), buffers.in_use():
+            for module, values in zip(modules, plain, strict=True):
+                vars(module).update(values)
+            rng.move_to(stage.device, address)
+            return stage.run_block(unit, frozen, named)
+
+    return checkpoint(forward, use_reentrant=False, preserve_rng_state=False)
+
+
+def report_backward(stage: Stage, block: int, result: Any) -> None:
+    """Autograd runs later nodes first: when it gets to a block, those after it are complete."""
+
+    def arrived(gradient: Tensor) -> None:
+        stage.tuned.after_gradients(lambda: stage.residency.reach(block))
+
+    for tensor in map(stage.local, trees.tensors(result)):
+        if tensor.grad_fn is not None:
+            tensor.register_hook(arrived)
+
+
+def gather_on_use(residency: Residency, block: int) -> AbstractContextManager[Any]:
+    """Have a block's weights back before backward reads anything that the block has saved."""
+
+    def unpack(saved: tuple[Tensor, int]) -> Tensor:
+        tensor, version = saved
+        if tensor._version != version:  # With these hooks, torch leaves the check to us.
+            raise RuntimeError("A tensor needed for backward was changed by an in-place operation.")
+        residency.reach(block)
+        return tensor
+
+    return saved_tensors_hooks(lambda tensor: (tensor.detach(), tensor._version), unpack)

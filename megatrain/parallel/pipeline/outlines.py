@@ -1,0 +1,143 @@
+"""Enters a unit in a trace, to learn what it gives for arguments of these shapes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import _disable_current_modes
+
+from megatrain import trees
+from megatrain.absent import AbsentRead
+from megatrain.errors import UserError
+from megatrain.parallel.pipeline.anatomy import Unit
+from megatrain.parallel.pipeline.effects import BufferCopies, Effects, attributes_restored, versions
+from megatrain.parallel.pipeline.route import Outline, Unsendable
+from megatrain.parallel.pipeline.tracker import Tracker
+
+HIDDEN_PATH = (
+    "{} passes a tensor on by a hook, a closure, a cache or by changing its input in place. Return "
+    "it from the module or keep it in an attribute, or set topology.pipe_parallel_size to 1."
+)
+
+
+def describe_result(unit: Unit, result: Any, left: list[Any]) -> trees.Description:
+    if not trees.within_limits((result, left)):
+        raise UserError(
+            f"{unit} gives more than {trees.MAX_ITEMS:,} values outside tensors, or nests them "
+            f"over {trees.MAX_DEPTH} deep, which is too much to pass between pipeline stages. Put "
+            "the numbers in tensors, and let no container hold itself."
+        )
+    try:
+        return trees.describe((result, left))
+    except trees.Indescribable as error:
+        where = f"its result{error.path[3:]}" if error.path[1] == "0" else "an attribute"
+        raise UserError(
+            f"{unit} gives a {error} in {where}, which cannot pass between pipeline stages. Use "
+            "tensors, numbers, strings and None, in tuples, lists, dicts and dataclasses."
+        ) from None
+
+
+def outline_of(
+    unit: Unit,
+    args: Any,
+    kwargs: Any,
+    tracker: Tracker,
+    inner: Unsendable,
+    whole: Callable[[Any], Any],
+    device: torch.device,
+) -> Outline:
+    """What the unit computes, and what it changes in place, gets the origin `inner`."""
+    given = [whole(tensor) for tensor in trees.tensors((args, kwargs))]
+    real = {place: t for place, t in enumerate(given) if tracker.origins(t) is None}
+    before = versions(real.values())
+    tracker.marker, tracker.touched = inner, set()
+    outline, looks = None, False
+    try:
+        outline = _run(unit, args, kwargs, list(real))
+    except AbsentRead:
+        looks = True  # Handled outside, so that the traceback keeps no value alive.
+    except UserError:
+        raise
+    except Exception:
+        pass  # If absent values are not to blame, the error comes again.
+    finally:
+        tracker.marker = None
+    if outline is None:
+        with _disable_current_modes():
+            outline = _guess(unit, args, kwargs, given, list(real), device, looks)
+    for tensor, was, now in zip(real.values(), before, versions(real.values()), strict=True):
+        if was != now:
+            tracker.spoil(tensor, [inner])
+    return outline
+
+
+def _run(unit: Unit, args: Any, kwargs: Any, real: list[int]) -> Outline:
+    """`real` are the places, among the arguments' tensors, of those that every stage has."""
+    given = list(trees.tensors((args, kwargs)))
+    before = versions(given)
+    effects = Effects(unit.module, args, kwargs)
+    with attributes_restored(unit.module.modules()):
+        try:
+            result = unit.forward(*args, **kwargs)
+            keys = effects.find()
+            description = describe_result(unit, result, effects.read(keys))
+        finally:
+            effects.undo()
+    after = versions(given)
+    whole_numbers = (p for p in real if not (given[p].is_floating_point() or given[p].is_complex()))
+    places = {id(given[place]): place for place in whole_numbers if before[place] == after[place]}
+    passed = [(n, places[id(t)]) for n, t in enumerate(trees.tensors(result)) if id(t) in places]
+    return Outline(description, keys, tuple(passed))
+
+
+def _guess(
+    unit: Unit,
+    args: Any,
+    kwargs: Any,
+    given: list[Tensor],
+    real: list[int],
+    device: torch.device,
+    looks: bool,
+) -> Outline:
+    """For a unit that `looks` at its values, as a router of experts does: really run it."""
+    for value in (0.0, 1.0):  # Zero is a valid index into anything, and one a valid length.
+        seed = torch.full((), value, device=device, requires_grad=True)
+        escaped = StorageWeakRef(seed.untyped_storage())
+        try:
+            outline = _run_on(seed, unit, args, kwargs, given, real)
+        except UserError:
+            raise
+        except Exception as error:
+            if value == 0:
+                continue
+            if not looks:
+                raise
+            raise UserError(
+                f"To learn the shapes that {unit} gives, it was run on zeros and on ones, and "
+                f"failed: {error!r}. Let it accept either, or set topology.pipe_parallel_size to 1."
+            ) from error
+        break
+    del seed
+    if not escaped.expired():
+        raise UserError(HIDDEN_PATH.format(unit))
+    return outline._replace(guessed=True)
+
+
+def _run_on(
+    seed: Tensor, unit: Unit, args: Any, kwargs: Any, given: list[Tensor], real: list[int]
+) -> Outline:
+    """With `seed` for every weight, and for every argument that is not `real`."""
+
+    def filled(like: Tensor) -> Tensor:
+        return seed.to(like.device, like.dtype).expand(like.shape)
+
+    values = (t if p in real else torch.empty_like(t).copy_(filled(t)) for p, t in enumerate(given))
+    modules = list(unit.module.modules())
+    with attributes_restored(modules), BufferCopies(modules).in_use():
+        for module in modules:
+            weights: dict[str, Any] = module._parameters
+            weights.update({name: filled(p) for name, p in weights.items() if p is not None})
+        args, kwargs = trees.map_tensors(lambda _: next(values), (args, kwargs))
+        return _run(unit, args, kwargs, real)

@@ -1,0 +1,145 @@
+"""From a trace's calls: which chunk runs each, and what crosses each boundary."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from megatrain import trees
+from megatrain.errors import UserError
+from megatrain.parallel.pipeline.anatomy import Unit
+from megatrain.parallel.pipeline.effects import Key
+from megatrain.parallel.pipeline.layout import Layout
+from megatrain.topology import ParameterRecord
+
+
+class Result(NamedTuple):
+    """An origin: one tensor of what a call gave."""
+
+    call: int
+    leaf: int
+
+
+@dataclass(frozen=True, eq=False)
+class Unsendable:
+    """An origin that exists only where `call` runs, or with None, only on the last chunk."""
+
+    call: int | None
+    why: str
+
+
+class Outline(NamedTuple):
+    """What a call gives and leaves behind.
+
+    `passed` maps the result's masks and lengths that are just arguments, which every stage has, to
+    their places among the arguments' tensors. `guessed` shapes come from a run on made-up values.
+    """
+
+    description: trees.Description
+    effects: tuple[Key, ...]
+    passed: tuple[tuple[int, int], ...] = ()
+    guessed: bool = False
+
+    def passed_on(self, args: Any, kwargs: Any) -> dict[int, Tensor]:
+        arguments = list(trees.tensors((args, kwargs))) if self.passed else []
+        return {leaf: arguments[place] for leaf, place in self.passed}
+
+
+@dataclass
+class Call:
+    """`needs` are origins: results of earlier calls, the records of weights, and unsendables."""
+
+    unit: Unit
+    needs: set[Any]
+    outline: Outline
+    chunk: int = 0
+
+
+@dataclass
+class Route:
+    """`ending` is what the code after the last call needs. It runs on the last chunk.
+
+    `unread` is set if the trace ended early, because the loss read a value: it names that.
+    `keeps_hooks` says that the loss added hooks to the model, and did not remove them.
+    """
+
+    calls: list[Call] = field(default_factory=list)
+    ending: set[Any] = field(default_factory=set)
+    unread: str | None = None
+    keeps_hooks: bool = False
+    _last_use: dict[Result, int] = field(default_factory=dict)
+
+    def plan(self, layout: Layout, homes: Mapping[str, int]) -> None:
+        """`homes` names the stage that has a unit's latest buffers."""
+        feeds_block = self._calls_that_feed_blocks()
+        for index, call in enumerate(self.calls):
+            # Sent only if the call turns out not to pass it on this time.
+            self._last_use |= {Result(index, leaf): layout.last for leaf, _ in call.outline.passed}
+            if call.unit.block is not None:
+                call.chunk = layout.chunk_of(call.unit.block)
+                continue
+            earliest = max((self.calls[source].chunk for source in _calls(call.needs)), default=0)
+            chunks = range(earliest, layout.last + 1)
+            weights = [need for need in call.needs if isinstance(need, ParameterRecord)]
+            able = [c for c in chunks if all(layout.stages[c] in w.stages for w in weights)]
+            at_home = [c for c in able if layout.stages[c] == homes.get(call.unit.name)]
+            call.chunk = (at_home or able or chunks)[0 if index in feeds_block else -1]
+        # A hidden path also drags in the weights behind it, but is the better thing to name.
+        needs = sorted(self._needs(layout), key=lambda entry: not isinstance(entry[2], Unsendable))
+        for user, chunk, need in needs:
+            self._check(user, chunk, need, layout)
+            if isinstance(need, Result):
+                self._last_use[need] = max(chunk, self._last_use.get(need, 0))
+
+    def leaves(self, result: Result, chunk: int) -> bool:
+        """Whether a chunk after `chunk` needs `result`."""
+        return self._last_use.get(result, 0) > chunk
+
+    def last_call(self, chunk: int) -> int | None:
+        return max((i for i, call in enumerate(self.calls) if call.chunk == chunk), default=None)
+
+    def weights(self, layout: Layout) -> Iterator[tuple[ParameterRecord, int]]:
+        """Each weight that is used, with a stage that uses it."""
+        for _, chunk, need in self._needs(layout):
+            if isinstance(need, ParameterRecord):
+                yield need, layout.stages[chunk]
+
+    def _needs(self, layout: Layout) -> Iterator[tuple[str, int, Any]]:
+        for call in self.calls:
+            yield from ((call.unit.name, call.chunk, need) for need in call.needs)
+        yield from (("The loss", layout.last, need) for need in self.ending)
+
+    def _calls_that_feed_blocks(self) -> set[int]:
+        feeding: set[int] = set()
+        for index, call in reversed(list(enumerate(self.calls))):
+            if call.unit.block is not None or index in feeding:
+                feeding.update(_calls(call.needs))
+        return feeding
+
+    def _check(self, user: str, chunk: int, need: Any, layout: Layout) -> None:
+        if isinstance(need, Result) and self.calls[need.call].chunk > chunk:
+            raise UserError(
+                f"{user} needs the result of {self.calls[need.call].unit}, which comes later in "
+                "the pipeline. A pass through the blocks cannot use the end of an earlier one, as "
+                "generation does. Set topology.pipe_parallel_size to 1 for such a loss; if the "
+                "model has several lists of blocks, name them in the order in which they run. "
+                "A module outside the blocks stays where the first training step used it."
+            )
+        if isinstance(need, ParameterRecord) and layout.stages[chunk] not in need.stages:
+            raise UserError(
+                f"{user} uses {need.name} on pipeline stage {layout.stages[chunk]}, which does not "
+                "hold it. A block's weights stay with their block, and other weights where the "
+                "first training step used them. Use it inside its own module and return the "
+                "result, or set topology.pipe_parallel_size to 1."
+            )
+        if isinstance(need, Unsendable):
+            home = layout.last if need.call is None else self.calls[need.call].chunk
+            if home != chunk:
+                raise UserError(f"{user} needs a value from another pipeline stage. {need.why}")
+
+
+def _calls(origins: set[Any]) -> Iterator[int]:
+    for origin in origins:
+        if isinstance(origin, Result | Unsendable) and origin.call is not None:
+            yield origin.call

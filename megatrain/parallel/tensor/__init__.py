@@ -1,0 +1,8 @@
+"""Tensor parallelism as a plan applied from outside, to a model whose code does not change."""
+
+# Importing these two registers their rules.
+from megatrain.parallel.tensor import layers, rules  # noqa: F401
+from megatrain.parallel.tensor.plan import apply_plan, check_replicas, gathered_outputs
+from megatrain.parallel.tensor.sharded import Sharded, local, whole
+
+__all__ = ["Sharded", "apply_plan", "check_replicas", "gathered_outputs", "local", "whole"]
