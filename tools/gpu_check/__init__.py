@@ -1,0 +1,1 @@
+"""`tools/gpu-check`. `checks` lists what is checked, and `main` runs that list."""
