@@ -18,10 +18,10 @@ def links(plan: Plan, agent: list[str], folder: Path) -> list[Link]:
     srun = [
         "srun",
         f"--ntasks={count}",
-        f"--nodes={count}",
         "--ntasks-per-node=1",
         f"--nodelist={','.join(host.name for host in plan.hosts)}",
-        "--distribution=arbitrary",  # task i runs on host i of that list
+        # Task i runs on host i of that list. Since 23.11.4, srun refuses --nodes beside this.
+        "--distribution=arbitrary",
         "--whole",  # the agent shares all of its node's cores and GPUs among the ranks
         "--overlap",
         "--cpu-bind=none",
