@@ -16,6 +16,8 @@ ENTRYPOINT ["megatrain-entrypoint"]
 
 FROM ${CUDA_IMAGE} AS cuda
 ARG EXTRAS=transformers,tensorboard
+# NVIDIA's image turns TF32 on for float32 products. That is for training.tf32 to decide.
+ENV TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=0
 WORKDIR /opt/megatrain
 COPY setup.cfg pyproject.toml README.md ./
 COPY megatrain megatrain

@@ -8,12 +8,21 @@ from megatrain.config import Config
 from megatrain.errors import UserError
 from megatrain.textfiles import read_lines
 
-_FORWARDED = ("NCCL", "PYTHON", "MV2", "UCX", "GLOO_", "TORCH_", "PYTORCH_", "HF_", "WANDB_")
+_FORWARDED = (
+    *("NCCL", "PYTHON", "MV2", "UCX", "GLOO_", "TORCH_", "PYTORCH_", "HF_", "WANDB_"),
+    *("CUDA_", "CUBLAS_", "CUDNN_", "FI_", "TORCHINDUCTOR_", "TRITON_"),
+)
+# These describe the launcher's own GPUs and installation, which another host or an image lacks.
+_OWN = re.compile(r"CUDA_VISIBLE_DEVICES|(CU|FI_|TRITON|TORCHINDUCTOR)\w*_(HOME|PATH|ROOT|VERSION)")
 
 
 def rank_variables(config: Config) -> dict[str, str]:
     """The launcher's forwarded variables, then `~/.deepspeed_env`, then the config's own."""
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_FORWARDED) and not _OWN.fullmatch(name)
+    }
     if paths := python_path():
         variables["PYTHONPATH"] = paths
     if config.runner.runner_type == "pdsh_docker":  # the image has a Python of its own

@@ -210,6 +210,8 @@ def _places(plan: Plan, meeting: Meeting, reports: dict[int, Message]) -> dict[i
             "rank": rank,
             "peer": meeting.peers[host],
             "cores": (positions[host], sharers[names[host]]),
+            # A share by rank order may lie on another socket than the rank's GPU.
+            "pinned": not reports[host]["gpus"],
         }
         for host, rank in enumerate(plan.first_ranks)
     }

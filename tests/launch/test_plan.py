@@ -9,8 +9,10 @@ from megatrain import Config, UserError
 from megatrain.launch.agent.devices import share_cores
 from megatrain.launch.agent.programs import AGENT
 from megatrain.launch.dry_run import describe
+from megatrain.launch.environment import rank_variables
 from megatrain.launch.plan import make_plan
 from megatrain.launch.runners import make_links
+from tests.launch.stand_ins import srun
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +87,16 @@ def test_d8_the_master_address_follows_the_hostsfile_unless_it_is_given():
     assert plan(["localhost", "a"]).master_address == socket.gethostname()
 
 
+def test_settings_of_gpu_libraries_are_forwarded_but_not_this_hosts_devices(monkeypatch):
+    settings = ["CUDA_DEVICE_MAX_CONNECTIONS", "CUBLAS_WORKSPACE_CONFIG", "FI_PROVIDER"]
+    settings += ["TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"]
+    own = ["CUDA_VISIBLE_DEVICES", "CUDA_HOME", "CUDNN_VERSION", "TRITON_PTXAS_PATH"]
+    for name in settings + own:
+        monkeypatch.setenv(name, "1")
+    assert rank_variables(plan(["a"]).config).keys() & {*settings, *own} == set(settings)
+    assert rank_variables(plan(["a"], env=dict.fromkeys(own)).config).keys() >= set(own)
+
+
 def test_a_slurm_allocation_gives_the_hosts(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_NODELIST", "g[09-10],big")
     assert plan(None, {"data_parallel_size": 6}, runner_type="slurm").first_ranks == [0, 2, 4]
@@ -92,6 +104,14 @@ def test_a_slurm_allocation_gives_the_hosts(monkeypatch):
     made = plan(runner_type="slurm")
     assert made.config.topology.world_size == 12
     assert "--nodelist=g09,g10,big" in commands(made)[0]
+
+
+def test_srun_would_take_the_flags(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "a,b,c")
+    (command,) = commands(plan(["c", "a"], runner_type="slurm"))
+    options = dict(word.partition("=")[::2] for word in command if word.startswith("--"))
+    assert srun.refusal(options) is None
+    assert "incompatible" in srun.refusal(options | {"--nodes": "2"})
 
 
 @pytest.mark.parametrize(("runner_type", "words"), [("slurm", "sbatch"), ("local", "other hosts")])

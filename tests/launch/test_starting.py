@@ -113,6 +113,14 @@ def test_each_rank_has_its_own_cores(site, monkeypatch):
     assert 1 <= int(first["threads"]) <= len(first["cpus"])
 
 
+def test_ranks_on_gpus_keep_all_cores(site, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    script = "report(cpus=sorted(os.sched_getaffinity(0)), threads=os.environ['OMP_NUM_THREADS'])"
+    first, second = site.run(script, env={"CUDA_VISIBLE_DEVICES": "0,1"}).reports
+    assert first["cpus"] == second["cpus"] == sorted(os.sched_getaffinity(0))
+    assert int(first["threads"]) <= max(1, len(first["cpus"]) // 2)
+
+
 def test_d10_ranks_use_only_the_visible_devices(site):
     script = """
         visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")

@@ -46,6 +46,7 @@ def start_ranks(order: Message, slots: list[int], folder: Path) -> list["Rank"]:
         own = {"RANK": str(number), "LOCAL_RANK": str(device)}
         # MKL and OpenBLAS follow OMP_NUM_THREADS too.
         environment = {**defaults, "OMP_NUM_THREADS": str(threads), **os.environ, **shared, **own}
+        cores = cores if order["mine"]["pinned"] else []
         ranks.append(Rank(number, RankFiles(folder / f"rank{number}"), order, cores, environment))
     return ranks
 
