@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import megatrain
 from megatrain.engine import StepResult
+from megatrain.engine.numerics import without_tf32
 from megatrain.errors import UserError
 from megatrain.verification.engine import VerifyingEngine
 
@@ -25,7 +26,8 @@ def run_verified(job: Callable[[], None], steps: int, blocks: int | None, count:
         def train_step(self, batch: Any) -> StepResult:
             if self not in engines:
                 engines.append(self)
-            result = super().train_step(batch)
+            with without_tf32():
+                result = super().train_step(batch)
             if self.steps_checked >= steps or self.global_step >= steps + _MOST_SKIPPED:
                 raise SystemExit(verdict())
             return result

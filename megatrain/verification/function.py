@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from megatrain.config import Config
+from megatrain.engine.numerics import without_tf32
 from megatrain.errors import UserError
 from megatrain.topology import world_size
 from megatrain.verification.engine import VerifyingEngine
@@ -39,9 +40,11 @@ def verify(
 
     def run() -> dict[str, Any]:
         own = copy.deepcopy(model) if isinstance(model, nn.Module) else model
-        engine = kind(own, loss, config, **options)
-        for batch in steps:
-            engine.train_step(batch)
+        with without_tf32():
+            engine = kind(own, loss, config, **options)
+        with without_tf32():  # Again, since the config may have turned it on.
+            for batch in steps:
+                engine.train_step(batch)
         if not engine.steps_checked:
             raise UserError("No batch made an update, so nothing was verified. Give some that do.")
         return engine.topology.world.all_gather_json(dataclasses.asdict(engine.report))[0]
