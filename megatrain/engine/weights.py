@@ -59,7 +59,8 @@ class Weights:
         for slot, blocks in slots.items():
             slot.record.stages = tuple(sorted({s for b in blocks for s in self._stages_of(b)}))
         only = {slot: next(iter(held)) if len(held) == 1 else None for slot, held in slots.items()}
-        self._packed = list(pack_buckets(only, bucket_size, self._topology.pipe.size))
+        sizes = self._topology.pipe.size, self._topology.tensor.size
+        self._packed = list(pack_buckets(only, bucket_size, *sizes))
 
     def hold(self, values: StartingValues, dtype: torch.dtype) -> None:
         """Make this rank's buckets, one at a time, and let the rest of the model go."""

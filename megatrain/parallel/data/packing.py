@@ -10,18 +10,21 @@ DEFAULT_SIZE = 2**22
 
 
 def pack_buckets(
-    blocks: Mapping[Slot, int | None], size: int | None, stages: int
+    blocks: Mapping[Slot, int | None], size: int | None, stages: int, tensor_ranks: int
 ) -> Iterator[tuple[list[Slot], int | None]]:
     """Each bucket's slots, and its block. `blocks` gives the one block that uses a slot, or None.
 
     A bucket never spans blocks, because those come and go separately. So do the modules outside
-    them, where there are several `stages`.
+    them, where there are several `stages`. A weight that `tensor_ranks` split unevenly stays apart
+    from the others, whose shards must begin at the same element on all those ranks.
     """
     runs: dict[Any, list[Slot]] = {}
     for slot, block in blocks.items():
         by_module = block is None and stages > 1
         home = tuple(module for module, _ in slot.places) if by_module else block
-        kind = slot.record.trainable, slot.stand_in.dtype, slot.average is None
+        record = slot.record
+        uneven = record.split is not None and record.shape[record.split.dim] % tensor_ranks > 0
+        kind = record.trainable, slot.stand_in.dtype, slot.average is None, uneven
         runs.setdefault((home, kind), []).append(slot)
     for slots in runs.values():
         bucket: list[Slot] = []

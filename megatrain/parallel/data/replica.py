@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from megatrain.config.optimizer import OptimizerConfig
 from megatrain.parallel.data.bucket import Bucket, Slot
 from megatrain.parallel.data.compression import CompressingReducer
+from megatrain.parallel.data.copies import average_unsplit
 from megatrain.parallel.data.norm_group import NormGroup
 from megatrain.parallel.data.reducer import Reducer
 from megatrain.parallel.data.statistics import RunningStatistics
@@ -183,6 +184,8 @@ class Replica:
         self._wait_for_reductions()
         for bucket in trainable:
             self.reducer.finish(bucket.shard, used)
+        if self._topology.tensor.size > 1:
+            average_unsplit((bucket.shard for bucket in trainable), self._topology.tensor)
 
     def _on_any_replica(self, flags: list[bool]) -> list[bool]:
         votes = torch.tensor([*flags, False], dtype=torch.uint8, device="cpu")

@@ -1,7 +1,7 @@
 """Which rank holds which indices of a tensor, and the differentiable moves between ranks.
 
-A whole tensor is equal on all ranks of the group, and so is its gradient. Each move is paired
-with the one that keeps this true in backward.
+A whole tensor is equal on all ranks of the group, and so is its gradient, up to rounding. Each move
+is paired with the one that keeps this true in backward.
 """
 
 import itertools
