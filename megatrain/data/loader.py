@@ -3,8 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from megatrain.data.batches import BatchGeometry, MicroBatches, Position
@@ -62,7 +64,7 @@ class TrainLoader:
 
     def __iter__(self) -> Iterator[MicroBatches]:
         count = None if self.total_steps is None else len(self)
-        return self._source.steps(self._position, self._epochs, count, self._skipped)
+        return _on_host(self._source.steps(self._position, self._epochs, count, self._skipped))
 
 
 def one_pass(
@@ -80,7 +82,17 @@ def one_pass(
     """
     in_order = dataclasses.replace(LoaderOptions.checked(options), shuffle=False, drop_last=False)
     steps = _source(dataset, geometry, in_order, seed, agree).steps(Position(), 1, max_batches, ())
-    return (dataclasses.replace(step, position=None) for step in steps)
+    return (dataclasses.replace(step, position=None) for step in _on_host(steps))
+
+
+def _on_host(steps: Iterator[MicroBatches]) -> Iterator[MicroBatches]:
+    """Samples are made on the CPU, also if the script has made a GPU torch's default device."""
+    while True:
+        with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+            step = next(steps, None)
+        if step is None:
+            return
+        yield step
 
 
 def _source(

@@ -145,7 +145,7 @@ class Checkpoints:
         yield from self._engine.weights.pieces(unique=True)
         for record in self._engine.weights.records:
             if 0 in record.shape and self._world.rank == 0:  # no elements, and so no owner
-                yield whole_piece(record.name, torch.empty(record.shape))
+                yield whole_piece(record.name, torch.empty(record.shape, device="cpu"))
 
     def _aliases(self) -> dict[str, str]:
         records = self._engine.weights.records

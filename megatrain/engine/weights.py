@@ -98,7 +98,7 @@ class Weights:
         topology = self._topology
         shared = [slots for slots, block in self._packed if block is None]
         rows = {slot.record: row for row, slots in enumerate(shared) for slot in slots}
-        needed = torch.zeros(len(shared) + 1, topology.pipe.size, dtype=torch.uint8)
+        needed = torch.zeros(len(shared) + 1, topology.pipe.size, dtype=torch.uint8, device="cpu")
         for record, stage in uses:
             needed[rows.get(record, -1), stage] = 1
         topology.world.all_reduce(needed, dist.ReduceOp.MAX)
@@ -174,7 +174,8 @@ class Weights:
         if self._topology.rank != 0:
             return {}
         for record in self.records:
-            tensor = whole.setdefault(record.name, torch.empty(record.shape))  # If of size 0.
+            # A parameter of size 0 has no piece.
+            tensor = whole.setdefault(record.name, torch.empty(record.shape, device="cpu"))
             whole |= dict.fromkeys(record.names, tensor)
         return {name: whole[name] for name in self._state_names if name in whole} | whole
 
@@ -188,7 +189,9 @@ class Weights:
                 piece = piece if rank == 0 else self._pass_to_rank_0(piece, rank)
                 if piece is not None:
                     if piece.name not in whole:
-                        whole[piece.name] = torch.empty(piece.shape, dtype=piece.tensor.dtype)
+                        whole[piece.name] = torch.empty(
+                            piece.shape, dtype=piece.tensor.dtype, device="cpu"
+                        )
                     whole[piece.name][piece.box] = piece.tensor
         return whole
 

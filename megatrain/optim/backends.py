@@ -88,7 +88,9 @@ class DeepSpeed(Backend):
         try:
             adam = importlib.import_module("deepspeed.ops.adam").DeepSpeedCPUAdam
             # It compiles the kernel, and registers it for as long as it lives.
-            self._owner = adam([torch.zeros(1)], adamw_mode=config.decoupled_weight_decay)
+            self._owner = adam(
+                [torch.zeros(1, device="cpu")], adamw_mode=config.decoupled_weight_decay
+            )
         except Exception as error:
             raise UserError(
                 f"optimizer.backend is deepspeed, but its CPU Adam does not load ({error}). Run "
