@@ -17,45 +17,52 @@ from megatrain.topology import Piece
 
 _ALIGNMENT = 64
 _SPARE_BYTES = 2**20  # registered state may grow a little between saves
+# torch rounds pinned memory up to a power of two, so one block for all could take twice the room.
+_BLOCK_BYTES = 2**28
 
 
 class Staging:
     """Host memory for a copy of this rank's pieces, kept between saves: fresh pages are slow."""
 
     def __init__(self) -> None:
-        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._blocks: list[torch.Tensor] = []
         self._touching: threading.Thread | None = None
 
     def reserve(self, pieces: Sequence[Piece]) -> None:
         """Get the pages beside training, so that the first copy is as quick as the later ones."""
-        if self._make_room(pieces):
-            self._touching = threading.Thread(target=self._buffer.numpy().fill, args=(0,))
-            self._touching.start()
+        kept = len(self._blocks)
+        self._rooms(list(cut_pieces(pieces)))
+        fresh = [block.numpy() for block in self._blocks[kept:]]
+        self._touching = threading.Thread(target=lambda: [block.fill(0) for block in fresh])
+        self._touching.start()
 
     @torch.no_grad()
     def copy(self, pieces: Sequence[Piece]) -> list[Piece]:
-        self._make_room(pieces)
-        copies, at = [], 0
-        for piece in pieces:
-            live = piece.tensor
-            room = self._buffer[at : at + live.nbytes].view(live.dtype).view(live.shape)
-            copies.append(replace(piece, tensor=room.copy_(live, non_blocking=True)))
-            at += _span(piece)
-        for device in {piece.tensor.device for piece in pieces if piece.tensor.is_cuda}:
-            torch.cuda.synchronize(device)
+        boxes = list(cut_pieces(pieces))
+        copies = [
+            replace(box, tensor=room.copy_(box.tensor, non_blocking=True))
+            for box, room in zip(boxes, self._rooms(boxes), strict=True)
+        ]
+        for device in {box.tensor.device for box in boxes if not box.tensor.is_cpu}:
+            torch.accelerator.synchronize(device)
         return copies
 
-    def _make_room(self, pieces: Sequence[Piece]) -> bool:
-        """Returns whether the buffer is new."""
+    def _rooms(self, boxes: Sequence[Piece]) -> list[torch.Tensor]:
+        """A place for each box, in blocks that are added as they are needed."""
         if self._touching:
             self._touching.join()
-        size = sum(map(_span, pieces))
-        if size <= len(self._buffer):
-            return False
-        del self._buffer  # so that the old and the new never exist together
-        pinned = any(piece.tensor.is_cuda for piece in pieces)
-        self._buffer = _host_memory(size + _SPARE_BYTES, pinned)
-        return True
+        pinned = any(not box.tensor.is_cpu for box in boxes)
+        rooms, index, at, left = [], 0, 0, sum(map(_span, boxes))
+        for box in boxes:
+            live = box.tensor
+            while index < len(self._blocks) and at + live.nbytes > len(self._blocks[index]):
+                index, at = index + 1, 0
+            if index == len(self._blocks):
+                self._blocks.append(_host_memory(min(_BLOCK_BYTES, left + _SPARE_BYTES), pinned))
+            room = self._blocks[index][at : at + live.nbytes]
+            rooms.append(room.view(live.dtype).view(live.shape))
+            at, left = at + _span(box), left - _span(box)
+        return rooms
 
 
 def _span(piece: Piece) -> int:

@@ -14,6 +14,9 @@ from megatrain.config.optimizer import OffloadConfig
 from megatrain.errors import UserError
 from megatrain.topology import BucketShard
 
+# PyTorch rounds pinned memory up to a power of two, so it is asked for in blocks of such a length.
+_BLOCK = 2**24
+
 
 def storage_for(offload: OffloadConfig, device: torch.device) -> "Storage":
     if offload.device == "disk" and offload.path is not None:
@@ -27,7 +30,7 @@ class Storage:
     def __init__(self, model_device: torch.device, on_host: bool) -> None:
         self.device = torch.device("cpu") if on_host else model_device
         apart = self.device.type != model_device.type
-        self._downloads = torch.cuda.Stream(model_device) if apart else None
+        self._downloads = torch.Stream(model_device) if apart else None
 
     def zeros(self, length: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(length, dtype=dtype, device=self.device)
@@ -47,7 +50,7 @@ class Storage:
         if self._downloads is None:
             yield from batches
             return
-        self._downloads.wait_stream(torch.cuda.current_stream(self._downloads.device))
+        self._downloads.wait_stream(torch.accelerator.current_stream(self._downloads.device))
         started = (_start_download(self._downloads, batch) for batch in batches)
         ahead = next(started, None)
         while ahead is not None:
@@ -61,19 +64,23 @@ class Storage:
             return
         if self._downloads is not None:
             # PyTorch reuses freed pinned memory, but only once the copies from it are done.
-            source = torch.empty(len(source), dtype=shard.weights.dtype, pin_memory=True).copy_(
-                source
-            )
-        shard.weights.copy_(source, non_blocking=True)
+            for block, target in zip(
+                source.split(_BLOCK), shard.weights.split(_BLOCK), strict=True
+            ):
+                target.copy_(_pinned_like(target).copy_(block), non_blocking=True)
+        else:
+            shard.weights.copy_(source, non_blocking=True)
+
+
+def _pinned_like(tensor: Tensor) -> Tensor:
+    return torch.empty(len(tensor), dtype=tensor.dtype, device="cpu", pin_memory=True)
 
 
 def _start_download(
-    stream: torch.cuda.Stream, tensors: Sequence[Tensor]
-) -> tuple[list[Tensor], torch.cuda.Event]:
-    with torch.cuda.stream(stream):
-        copies = [torch.empty(len(t), dtype=t.dtype, pin_memory=True) for t in tensors]
-        for copy, tensor in zip(copies, tensors, strict=True):
-            copy.copy_(tensor, non_blocking=True)
+    stream: torch.Stream, tensors: Sequence[Tensor]
+) -> tuple[list[Tensor], torch.Event]:
+    with stream:
+        copies = [_pinned_like(tensor).copy_(tensor, non_blocking=True) for tensor in tensors]
     return copies, stream.record_event()
 
 
@@ -89,14 +96,15 @@ class DiskStorage(Storage):
 
     def zeros(self, length: int, dtype: torch.dtype) -> Tensor:
         if not length:
-            return torch.zeros(0, dtype=dtype)
+            return torch.zeros(0, dtype=dtype, device="cpu")
         size = length * dtype.itemsize
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=self._folder) as file:
                 # Without this, a full disk would be a bus error in the middle of an update.
                 os.posix_fallocate(file.fileno(), 0, size)
-                return torch.from_file(f"/proc/self/fd/{file.fileno()}", True, length, dtype=dtype)
+                name = f"/proc/self/fd/{file.fileno()}"
+                return torch.from_file(name, True, length, dtype=dtype, device="cpu")
         except OSError as error:
             raise UserError(
                 f"optimizer.offload.path: cannot write {size:,} bytes in {self._folder}: "
