@@ -80,7 +80,7 @@ class Engine:
         self.is_main = topology.rank == 0
         self.global_step, self.data_position = 0, Position()
 
-        values = StartingValues(model, weights, config.trainer.seed, topology.world)
+        values = StartingValues(model, weights, config.trainer.seed, topology)
         self.model = values.model
         anatomy = Anatomy(self.model, blocks)
         replica = Replica(self.model, topology, config.optimizer)

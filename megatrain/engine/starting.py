@@ -2,18 +2,19 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from megatrain import checkpoint, deferred, rng
+from megatrain import checkpoint, deferred, heartbeat, rng
 from megatrain.engine.hugging_face import stored_names
 from megatrain.errors import UserError
-from megatrain.topology import Group, ParameterRecord, Piece
+from megatrain.topology import Group, ParameterRecord, Piece, Topology
 
 WeightSource = str | os.PathLike[str] | Callable[[str], Tensor | None]
+_BUCKET_BYTES = 2**27
 
 
 class StartingValues:
@@ -24,7 +25,7 @@ class StartingValues:
         model: nn.Module | Callable[[], nn.Module],
         weights: WeightSource | None,
         seed: int,
-        world: Group,
+        topology: Topology,
     ) -> None:
         self._draw: Callable[[str], Tensor]
         if isinstance(model, nn.Module):
@@ -44,12 +45,11 @@ class StartingValues:
             self._files = checkpoint.open_safetensors(weights)
             self._stored = stored_names(self.model, self._files.shapes)
             self._report_missing(weights)
-        _require_same_model(self.model, world)
-        for tensor in (*self.model.parameters(), *self.model.buffers()):
-            if not tensor.is_meta and tensor.layout == torch.strided and world.size > 1:
-                # After a script's `.cuda()`, all ranks' copies are on one GPU, which NCCL refuses.
-                tensor.data = tensor.data.cpu().contiguous()
-                world.broadcast(tensor.data.view(-1).view(torch.uint8))
+        _require_same_model(self.model, topology.world)
+        if topology.world_size > 1:
+            tensors = (*self.model.parameters(), *self.model.buffers())
+            held = [each for each in tensors if not each.is_meta and each.layout == torch.strided]
+            _take_from_rank_0(held, topology)
 
     def fill(self, record: ParameterRecord, pieces: Sequence[Piece]) -> None:
         stored = [self._stored[name] for name in record.names if name in self._stored]
@@ -95,6 +95,43 @@ class StartingValues:
                 "%d parameters are not in %s, and keep the model's own values: %s",
                 *(len(missing), path, ", ".join(missing[:8])),
             )
+
+
+def _take_from_rank_0(tensors: Sequence[Tensor], topology: Topology) -> None:
+    """Leaves the tensors on the host. They travel through the GPUs, whose links are faster."""
+    for tensor in tensors:
+        # After a script's `.cuda()`, all ranks' copies are on one GPU, which NCCL refuses.
+        tensor.data = tensor.data.cpu().contiguous()
+    runs = [tensor.data.view(-1).view(torch.uint8) for tensor in tensors if tensor.numel()]
+    if topology.device.type == "cpu":
+        for run in runs:
+            topology.world.broadcast(run)
+        return
+    for parts in _in_buckets(runs):
+        sizes = [len(part) for part in parts]
+        bucket = torch.empty(sum(sizes), dtype=torch.uint8, device=topology.device)
+        pairs = list(zip(parts, bucket.split(sizes), strict=True))
+        for part, room in pairs if topology.rank == 0 else ():
+            room.copy_(part)
+        # Along each axis in turn, since the world may need no communicator otherwise.
+        for group in (topology.pipe, topology.data, topology.tensor):
+            group.broadcast(bucket)
+        for part, room in pairs if topology.rank != 0 else ():
+            part.copy_(room)
+        heartbeat.beat()
+
+
+def _in_buckets(runs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    size = 0
+    for part in (part for run in runs for part in run.split(_BUCKET_BYTES)):
+        if size + len(part) > _BUCKET_BYTES:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(part)
+        size += len(part)
+    if bucket:
+        yield bucket
 
 
 def _require_same_model(model: nn.Module, world: Group) -> None:

@@ -71,7 +71,7 @@ class Teacher:
             for row, flat in enumerate((self._optimizer.master(bucket.shard), average)):
                 if runs := bucket.shard.runs(flat, self._optimizer.owns):
                     squares[row] += squared_norms(runs).sum().to(squares)
-        norms = map(math.sqrt, topology.world.all_reduce(squares).tolist())
+        norms = map(math.sqrt, topology.world.all_reduce(squares.cpu()).tolist())
         return dict(zip(("model_norm", "ema_norm"), norms, strict=True))
 
     @contextmanager
