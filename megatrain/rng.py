@@ -20,10 +20,11 @@ def derive(*keys: object) -> int:
 
 def generator(device: torch.device) -> torch.Generator:
     """The generator that operations on `device` draw from."""
-    if device.type == "cuda":
-        index = torch.cuda.current_device() if device.index is None else device.index
-        return torch.cuda.default_generators[index]
-    return torch.default_generator
+    if device.type == "cpu":
+        return torch.default_generator
+    gpus = torch.get_device_module(device)
+    index = gpus.current_device() if device.index is None else device.index
+    return gpus.default_generators[index]
 
 
 def seed(device: torch.device, *keys: object) -> None:

@@ -1,4 +1,4 @@
-"""Ranks with a GPU each, started from a test process that sees none."""
+"""Ranks on this machine's GPUs, started from a test process that sees none."""
 
 import multiprocessing
 import os
@@ -14,23 +14,23 @@ from tests.pool import Pool
 
 
 class GpuPool(Pool):
-    """`visible` is the user's CUDA_VISIBLE_DEVICES, or None. Too few GPUs skip the test."""
+    """`visible` is the user's CUDA_VISIBLE_DEVICES, or None. With no GPU the test skips."""
 
     def __init__(self, visible):
-        super().__init__(gpus=True)
+        super().__init__()
         self.context = multiprocessing.get_context("spawn")
-        self.visible, self.count = visible, 0
+        self.visible = visible
         if torch.backends.cuda.is_built():
             with self._gpus_visible():
                 probe = "import torch; print(torch.cuda.device_count())"
-                self.count = int(subprocess.check_output([sys.executable, "-c", probe]))
+                self.gpus = int(subprocess.check_output([sys.executable, "-c", probe]))
 
     def require(self, gpus):
-        if gpus > self.count:
+        if gpus > self.gpus:
             pytest.skip(f"needs {gpus} GPU(s)")
 
     def _collect(self, ranks, *args, **kwargs):
-        self.require(ranks)
+        self.require(1)
         with self._gpus_visible():
             return super()._collect(ranks, *args, **kwargs)
 

@@ -24,7 +24,8 @@ class RankDied(Exception):
 
 
 class Pool:
-    def __init__(self, gpus=False):
+    def __init__(self, gpus=0):
+        """The ranks take `gpus` GPUs in turn, and share them if they are too few."""
         self.gpus = gpus
         # CUDA does not survive a fork, and nor does autograd once it has seen a GPU.
         self.context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
@@ -86,7 +87,8 @@ def _read(reader, rank):
 
 def _rank_main(rank, ranks, folder, gpus, writer, function, args):
     gc.freeze()  # A collection would copy every page that this process shares with its parent.
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
+    local_rank = rank % gpus if gpus else rank
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(ranks))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if not gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -91,6 +91,7 @@ def _check_order(plan: Plan, patience: float | None) -> Message:
         "inputs": [(key, str(path)) for key, path in _inputs(config)],
         "save_dir": config.trainer.save_dir and str(config.trainer.save_dir),
         "port": config.runner.master_port,
+        "share_gpus": config.runner.share_gpus,
         "alone": len(plan.hosts) == 1,
     }
 

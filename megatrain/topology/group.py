@@ -126,12 +126,16 @@ class Group:
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         return self.handle(tensor).allreduce([real], _reduce_options(op, asynchronous))
 
+    def start_broadcast(self, tensor: Tensor, source: int = 0) -> Pending:
+        if self._idle(tensor):
+            return Pending()
+        options: Any = dist.BroadcastOptions()
+        options.rootRank, options.asyncOp = source, True
+        real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return Pending([self.handle(tensor).broadcast([real], options)])
+
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
-        if not self._idle(tensor):
-            options: Any = dist.BroadcastOptions()
-            options.rootRank, options.asyncOp = source, True
-            real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            Pending([self.handle(tensor).broadcast([real], options)]).wait()
+        self.start_broadcast(tensor, source).wait()
         return tensor
 
     def start_all_gather(self, whole: Tensor) -> Pending:

@@ -18,8 +18,11 @@ import torch.distributed as dist
 from megatrain import heartbeat
 from megatrain.config.environment import find_place
 from megatrain.errors import UserError
+from megatrain.topology import sharing
+from megatrain.topology.devices import default_device
 from megatrain.topology.group import Group
 from megatrain.topology.records import ParameterRecord
+from megatrain.topology.staged import StagedGroup
 
 # Slowest first: the ranks of a tensor group, which talk the most, are neighbours.
 _AXES = ("pipe", "data", "tensor")
@@ -27,6 +30,7 @@ _AXES = ("pipe", "data", "tensor")
 _TIMEOUT = timedelta(minutes=30)
 # A gloo group has a socket for each peer, and a rank is in a few groups that span the job.
 _MESHES, _SPARE_FILES = 8, 1024
+_STAGED = "gloo through the host"
 
 
 class Topology:
@@ -34,7 +38,7 @@ class Topology:
 
     `pipe_back` has the ranks of `pipe`, for gradients: NCCL runs a communicator's operations in
     order, so a receive that is posted early would hold up the other direction. `backend` says what
-    carries the tensors on `device`.
+    carries the tensors on `device`: "nccl", "gloo", or for shared GPUs "gloo through the host".
     """
 
     def __init__(self, sizes: dict[str, int], rank: int, device: torch.device) -> None:
@@ -43,6 +47,11 @@ class Topology:
         self.backend = dist.get_default_backend_for_device(device)
         # Many jobs put no device tensor on the world, and a communicator takes time and memory.
         self.world = self._group(self._mesh.reshape(1, -1), connect=False)
+        has_gpu_peers = device.type != "cpu" and self.world_size > 1
+        if has_gpu_peers and not sharing.nccl_can_run(self.world, device):
+            self.backend = _STAGED
+            self.world = StagedGroup(self.world.ranks, rank, self.world.host_handle, tag=0)
+            atexit.unregister(_stop_default_group)  # It would wait for a failed NCCL group.
         self.pipe, self.data, self.tensor = (self._group(_rows(self._mesh, a)) for a in _AXES)
         self.pipe_back = self._group(_rows(self._mesh, "pipe"), beside=self.pipe)
         self._among_stages: dict[tuple[int, ...], Group] = {}
@@ -57,8 +66,8 @@ class Topology:
     ) -> "Topology":
         """Collective. Uses the default process group, made from the environment if need be."""
         device = device or default_device()
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        if device.type != "cpu":
+            torch.get_device_module(device).set_device(device)
         if world_size() != tensor * pipe * data:
             raise UserError(
                 f"The layout {tensor} x {pipe} x {data} needs {tensor * pipe * data} ranks, but "
@@ -104,7 +113,7 @@ class Topology:
         axes = self.world, self.pipe, self.pipe_back, self.data, self.tensor, self.norm
         for group in (*axes, *self._among_stages.values()):
             group.close()
-        if self.device.type == "cuda":
+        if self.device.type != "cpu":
             atexit.unregister(_stop_default_group)  # It would wait for aborts that may never end.
 
     def _group(self, rows: np.ndarray, beside: Group | None = None, connect: bool = True) -> Group:
@@ -112,14 +121,17 @@ class Topology:
 
         A group `beside` one with the same ranks uses that one's gloo connections.
         """
-        own, on_host = Group([self.rank]), self.device.type == "cpu"
+        own, tag = Group([self.rank]), 1 if beside else 0
+        uses_nccl = self.device.type != "cpu" and self.backend != _STAGED
         for ranks in rows.tolist() if rows.shape[1] > 1 else ():
             host = beside.host_handle if beside else _new_group(ranks, "gloo")
-            device = host if on_host else _new_group(ranks, self.backend)
-            if self.rank in ranks:
-                own = Group(ranks, ranks.index(self.rank), device, host, tag=1 if beside else 0)
+            device = _new_group(ranks, self.backend) if uses_nccl else host
+            if self.rank in ranks and self.backend == _STAGED:
+                own = StagedGroup(ranks, ranks.index(self.rank), host, tag)
+            elif self.rank in ranks:
+                own = Group(ranks, ranks.index(self.rank), device, host, tag)
         _keep_gloo_from_preempting()
-        if connect and not on_host:
+        if connect and uses_nccl:
             # NCCL connects on first use, and that use must involve every rank of the group.
             own.all_reduce(torch.zeros(1, device=self.device))
         return own
@@ -168,20 +180,6 @@ def _let_gloo_finish() -> None:
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else find_place().world_size
-
-
-def default_device(share_gpus: bool = False) -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    index, visible = find_place().local_rank, torch.cuda.device_count()
-    if visible == 1 and "SLURM_LOCALID" in os.environ:
-        index = 0  # With --gpus-per-task, each task sees only its own.
-    if index >= visible and not share_gpus:
-        raise UserError(
-            f"This rank needs GPU {index}, but only {visible} are visible. Use fewer ranks on "
-            "this host, or set CUDA_VISIBLE_DEVICES= (empty) to train on the CPU."
-        )
-    return torch.device("cuda", index % visible)
 
 
 def _start_default_group(device: torch.device) -> None:

@@ -97,13 +97,13 @@ class HostCheck:
 
     def _check_devices(self, gpus: int) -> Iterator[str]:
         wanted = self._order["mine"]["devices"]
-        if 0 < gpus <= max(wanted):
+        if 0 < gpus <= max(wanted) and not self._order["share_gpus"]:
             listed = os.environ.get("CUDA_VISIBLE_DEVICES")
             source = f" (CUDA_VISIBLE_DEVICES={listed})" if listed else ""
             yield (
                 f"{len(wanted)} rank(s) need the devices {','.join(map(str, wanted))}, but only "
-                f"{gpus} GPU(s) are visible{source}. Use fewer ranks, or set "
-                "CUDA_VISIBLE_DEVICES to nothing to train on the CPU."
+                f"{gpus} GPU(s) are visible{source}. Use fewer ranks, set runner.share_gpus to "
+                "try the layout anyway, or set CUDA_VISIBLE_DEVICES to nothing to train on the CPU."
             )
 
     def _take_port(self) -> Iterator[str]:
