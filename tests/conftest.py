@@ -11,6 +11,7 @@ import torch
 import torch._dynamo
 
 import megatrain.trainer  # noqa: F401  Once, and not in every forked rank.
+from tests import emulated_gpu
 from tests.gpu_pool import GpuPool
 from tests.pool import Pool
 
@@ -28,6 +29,13 @@ def pool():
 @pytest.fixture(scope="session")
 def gpu_pool():
     return GpuPool(VISIBLE_GPUS)
+
+
+@pytest.fixture(scope="session")
+def emulated_gpu_pool():
+    if not emulated_gpu.device.can_build():
+        pytest.skip("needs g++, to build the emulated GPU")
+    return emulated_gpu.EmulatedGpuPool()
 
 
 @pytest.fixture(scope="session")

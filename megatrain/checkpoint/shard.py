@@ -32,8 +32,7 @@ class Staging:
         """Get the pages beside training, so that the first copy is as quick as the later ones."""
         kept = len(self._blocks)
         self._rooms(list(cut_pieces(pieces)))
-        fresh = [block.numpy() for block in self._blocks[kept:]]
-        self._touching = threading.Thread(target=lambda: [block.fill(0) for block in fresh])
+        self._touching = threading.Thread(target=_touch, args=(self._blocks[kept:],))
         self._touching.start()
 
     @torch.no_grad()
@@ -63,6 +62,11 @@ class Staging:
             rooms.append(room.view(live.dtype).view(live.shape))
             at, left = at + _span(box), left - _span(box)
         return rooms
+
+
+def _touch(blocks: Sequence[torch.Tensor]) -> None:
+    for block in blocks:
+        block.numpy().fill(0)
 
 
 def _span(piece: Piece) -> int:
