@@ -11,7 +11,8 @@ import torch
 from megatrain.config import Config
 from megatrain.config.optimizer import OptimizerConfig
 from megatrain.errors import UserError
-from megatrain.optim.parts import Part, columns, fused_divisor, scale_gradients
+from megatrain.optim.parts import Part, columns
+from megatrain.optim.scaling import Scaling
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -42,22 +43,25 @@ class Backend:
 
     def __init__(self, config: OptimizerConfig, device: torch.device) -> None:
         self.config = config
+        self._age: tuple[int, torch.Tensor] | None = None
 
     def adam(
-        self, parts: Sequence[Part], rate: float, decay: float, step: int, factor: float
+        self, parts: Sequence[Part], rate: float, decay: float, step: int, scaling: Scaling
     ) -> None:
         config = self.config
         kernel = torch._fused_adamw_ if config.decoupled_weight_decay else torch._fused_adam_
         weights, gradients, first, second = columns(parts, *_MOMENTS)
-        # After very many steps there is no bias left to correct.
-        age = weights[0].new_full((), step if config.bias_correction else 1e30, dtype=torch.float32)
+        if self._age is None or self._age[0] != step:
+            # After very many steps there is no bias left to correct.
+            age = step if config.bias_correction else 1e30
+            self._age = step, weights[0].new_full((), age, dtype=torch.float32)
         kernel(
             weights,
             gradients,
             first,
             second,
             [],
-            [age] * len(parts),
+            [self._age[1]] * len(parts),
             lr=rate,
             beta1=config.beta1,
             beta2=config.beta2,
@@ -65,7 +69,7 @@ class Backend:
             eps=self._eps(step),
             amsgrad=False,
             maximize=False,
-            grad_scale=fused_divisor(parts, factor),
+            **scaling.for_fused_kernel(parts),
         )
 
     def _eps(self, step: int) -> float:
@@ -98,10 +102,10 @@ class DeepSpeed(Backend):
             ) from error
 
     def adam(
-        self, parts: Sequence[Part], rate: float, decay: float, step: int, factor: float
+        self, parts: Sequence[Part], rate: float, decay: float, step: int, scaling: Scaling
     ) -> None:
         config, owner = self.config, self._owner
-        scale_gradients(parts, factor)
+        scaling.apply(parts)
         # The kernel's own correction is a running product, which a resume would round differently.
         age = step if config.bias_correction else math.inf
         root = math.sqrt(1 - config.beta2**age)
@@ -132,9 +136,9 @@ class Apex(Backend):
             raise UserError("optimizer.backend apex needs a GPU. Set it to auto.")
 
     def adam(
-        self, parts: Sequence[Part], rate: float, decay: float, step: int, factor: float
+        self, parts: Sequence[Part], rate: float, decay: float, step: int, scaling: Scaling
     ) -> None:
-        scale_gradients(parts, factor)
+        scaling.apply(parts)
         mode, corrected = int(self.config.decoupled_weight_decay), int(self.config.bias_correction)
         options = self._eps(step), step, mode, corrected, decay
         self._launch(self._kernels.multi_tensor_adam, parts, rate, *options)

@@ -21,6 +21,8 @@ from megatrain.optim.rates import Epochs, rate_at
 from megatrain.optim.rules import Rule, rules_for
 from megatrain.optim.rules.custom import Custom, Factory
 from megatrain.optim.scaler import LossScaler
+from megatrain.optim.scaling import Scaling
+from megatrain.optim.spans import Span, joined
 from megatrain.optim.storage import storage_for
 from megatrain.optim.wholes import Wholes, squared_norms
 from megatrain.topology import BucketShard, ParameterRecord, Piece, Segment, Topology
@@ -36,12 +38,17 @@ class Update(NamedTuple):
 
 @dataclass
 class _Slot:
-    """What is kept for one shard. The state is views of `stored`, and is made when first needed."""
+    """What is kept for one shard. The state is views of `stored`, and is made when first needed.
+
+    `spans` cover the segments that were `used` in the last update.
+    """
 
     master: Tensor | None
     settings: dict[Segment, Settings]
     stored: list[Tensor]
     state: dict[Segment, dict[str, Tensor]] = field(default_factory=dict)
+    used: list[str] | None = None
+    spans: list[Span] = field(default_factory=list)
 
 
 class Optimizer:
@@ -76,6 +83,7 @@ class Optimizer:
         self._slots: dict[BucketShard, _Slot] = {}
         self.updates = 0
         self._steps: Counter[str] = Counter()
+        self._started_at = 0.0  # The rate of the update that `finish` has yet to count.
 
     def set_epoch_steps(self, steps: int) -> None:
         self.epoch = self.epoch.continued(self.updates, steps) if self.epoch else Epochs(steps)
@@ -147,7 +155,14 @@ class Optimizer:
             return torch.zeros((), dtype=torch.float64, device=self._topology.device)
         return squared_norms(counted).sum()
 
-    @torch.no_grad()
+    @property
+    def skips_on_device(self) -> bool:
+        """Whether `start` can do without reading the norm. Equal on all ranks."""
+        config = self._config.optimizer
+        if self._custom or config.offload.device != "none":
+            return False
+        return all(self._rules[method].skips_on_device for method in config.methods)
+
     def step(
         self, norm: float, used: Container[ParameterRecord], updated: Callable[[BucketShard], None]
     ) -> Update:
@@ -155,24 +170,60 @@ class Optimizer:
 
         `norm` is that of the whole model's still-scaled gradients, which this overwrites.
         """
-        rate, scale = self.learning_rate, self.loss_scale
-        rates = self._rates(rate)
+        self.start(norm, used, updated)
+        return self.finish(norm)
+
+    @torch.no_grad()
+    def start(
+        self,
+        norm: float | Tensor,
+        used: Container[ParameterRecord],
+        updated: Callable[[BucketShard], None],
+    ) -> None:
+        """The device's half of `step`. If `norm` is not finite, no weight or state moves.
+
+        Where `skips_on_device` holds, a tensor is not read, so `updated` is called in any case.
+        """
+        self._started_at = self.learning_rate
+        rates = self._rates(self._started_at)
+        on_device = isinstance(norm, Tensor) and norm.device.type == self._topology.device.type
+        if not (on_device and self.skips_on_device):
+            norm = float(norm)
+            if not math.isfinite(norm):
+                return
+        scaling = Scaling.of(norm, self.loss_scale, self._config.optimizer.gradient_clipping)
+        offloaded = self._config.optimizer.offload.device != "none"
+        parts: dict[Rule | Custom, list[Part]] = defaultdict(list)
+        waiting: dict[BucketShard, Tensor] = {}
+        for number, (shard, weights, gradients) in enumerate(self._in_turn(), 1):
+            waiting[shard] = weights
+            for span in self._spans(shard, used):
+                parts[span.rule].append(self._part(span, weights, gradients, rates))
+            too_few = any(len(own) < rule.parts_at_once for rule, own in parts.items())
+            if too_few and not offloaded and number < len(self._slots):
+                continue
+            for rule, own in parts.items():
+                rule.update(own, scaling)
+            for done, master in waiting.items():
+                self._storage.upload(master, done)
+                updated(done)
+            parts.clear()
+            waiting.clear()
+
+    def finish(self, norm: float) -> Update:
+        """The host's half of `step`, once it has read the norm that `start` was given."""
+        rate, scale = self._started_at, self.loss_scale
         if not math.isfinite(norm):
             if self._scaler is None:
                 raise FloatingPointError(f"the gradient norm is {norm}")
             self._scaler.overflowed()
             return Update(True, norm, rate)
-        norm, limit = norm / scale, self._config.optimizer.gradient_clipping
-        factor = (limit / norm if 0 < limit < norm else 1.0) / scale
-        for shard, weights, gradients in self._in_turn():
-            for rule, parts in self._parts(shard, weights, gradients, used, rates).items():
-                rule.update(parts, factor)
-            self._storage.upload(weights, shard)
-            updated(shard)
+        for slot in self._slots.values():
+            self._steps.update(slot.used)
         self.updates += 1
         if self._scaler:
             self._scaler.passed()
-        return Update(False, norm, rate)
+        return Update(False, norm / scale, rate)
 
     def pieces(self, unique: bool) -> Iterator[Piece]:
         """Live views of the state. With `unique`, each element is on exactly one rank."""
@@ -187,7 +238,7 @@ class Optimizer:
     def state_dict(self) -> dict[str, Any]:
         """All that `pieces` leaves out, as JSON values, the same on all ranks. Collective."""
         topology = self._topology
-        steps, scalars = dict(self._steps), self._custom.scalars if self._custom else {}
+        steps, scalars = dict(self._steps), self._custom.plain_scalars() if self._custom else {}
         if self._custom:
             for group in (topology.data, topology.tensor, topology.pipe):
                 scalars = _merged(group.all_gather_json(scalars))
@@ -205,6 +256,8 @@ class Optimizer:
         if saved := state.get("epoch"):
             self.epoch = Epochs(*saved).continued(self.updates, (self.epoch or saved)[0])
         self._steps = Counter({name: n for name, n in state["steps"].items() if name in held})
+        for slot in self._slots.values():
+            slot.used = None  # Segments that were joined may now differ in their counts.
         if self._custom:
             self._custom.scalars = {k: v for k, v in state["scalars"].items() if k in held}
         if self._scaler and state["loss_scaler"]:
@@ -271,27 +324,25 @@ class Optimizer:
             yield shard, tensors[1] if slot.master is None else slot.master, tensors[0]
             self._storage.release(slot.stored)
 
-    def _parts(
-        self,
-        shard: BucketShard,
-        weights: Tensor,
-        gradients: Tensor,
-        used: Container[ParameterRecord],
-        rates: dict[GroupConfig | None, float],
-    ) -> dict[Rule | Custom, list[Part]]:
-        """The used segments by their rules, each with its step count advanced."""
-        parts: dict[Rule | Custom, list[Part]] = defaultdict(list)
-        for segment, state in self._state(shard).items():
-            if segment.record in used:
-                self._steps[segment.record.name] += 1
-                settings, step = (
-                    self._slots[shard].settings[segment],
-                    self._steps[segment.record.name],
-                )
-                views = segment.of(weights), segment.of(gradients)
-                part = Part(segment, settings, rates[settings.group], step, *views, state)
-                parts[self._rule(settings)].append(part)
-        return parts
+    def _spans(self, shard: BucketShard, used: Container[ParameterRecord]) -> list[Span]:
+        slot = self._slots[shard]
+        segments = [segment for segment in shard.segments if segment.record in used]
+        names = [segment.record.name for segment in segments]
+        if names != slot.used:
+            spans = []
+            for segment in segments:
+                settings, stop = slot.settings[segment], segment.offset + segment.length
+                span = Span(self._rule(settings), settings, segment, stop, slot.state[segment])
+                spans.append((span, self._steps[segment.record.name]))
+            slot.used, slot.spans = names, joined(spans)
+        return slot.spans
+
+    def _part(
+        self, span: Span, weights: Tensor, gradients: Tensor, rates: dict[GroupConfig | None, float]
+    ) -> Part:
+        cut, step = slice(span.first.offset, span.stop), self._steps[span.first.record.name] + 1
+        rate = rates[span.settings.group]
+        return Part(span.first, span.settings, rate, step, weights[cut], gradients[cut], span.state)
 
 
 def _merged(dicts: Iterable[dict[str, Any]]) -> dict[str, Any]:

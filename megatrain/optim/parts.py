@@ -2,18 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from megatrain.optim.groups import Settings
 from megatrain.topology import Segment
 
 
-@dataclass(frozen=True)
-class Part:
-    """Flat views of this rank's segment of one parameter. A rule may overwrite `gradients`."""
+class Part(NamedTuple):
+    """Flat views of this rank's segment of one parameter. A rule may overwrite `gradients`.
+
+    For an `elementwise` rule the views may go on over following segments that are alike.
+    """
 
     segment: Segment
     settings: Settings
@@ -28,7 +29,7 @@ def alike(parts: Sequence[Part]) -> Iterator[tuple[float, float, int, list[Part]
     """The rate, decay, step and parts of each batch that one call of a fused kernel can update."""
     batches = defaultdict(list)
     for part in parts:
-        if len(part.weights):
+        if part.weights.numel():
             batches[part.rate, part.settings.decay, part.step].append(part)
     return ((*key, batch) for key, batch in batches.items())
 
@@ -37,20 +38,6 @@ def columns(parts: Sequence[Part], *state: str) -> list[list[Tensor]]:
     """The parts' weights, their gradients, and each named state."""
     lists = [[part.weights for part in parts], [part.gradients for part in parts]]
     return lists + [[part.state[name] for part in parts] for name in state]
-
-
-def scale_gradients(parts: Sequence[Part], factor: float) -> None:
-    if factor != 1 and parts:
-        torch._foreach_mul_([part.gradients for part in parts], factor)
-
-
-def fused_divisor(parts: Sequence[Part], factor: float) -> Tensor | None:
-    """Scale the gradients, or give the float32 divisor with which a fused kernel does it."""
-    gradients = parts[0].gradients
-    if factor == 1 or gradients.dtype != torch.float32 or not 1e-30 < factor < 1e30:
-        scale_gradients(parts, factor)
-        return None
-    return gradients.new_full((), 1 / factor)
 
 
 def widened(parts: Sequence[Part], name: str) -> Iterator[Sequence[Part]]:
@@ -65,5 +52,5 @@ def widened(parts: Sequence[Part], name: str) -> Iterator[Sequence[Part]]:
             state = {key: tensor[cut] for key, tensor in part.state.items()}
             narrow, state[name] = state[name], state[name].to(part.weights.dtype)
             weights, gradients = part.weights[cut], part.gradients[cut]
-            yield [replace(part, weights=weights, gradients=gradients, state=state)]
+            yield [part._replace(weights=weights, gradients=gradients, state=state)]
             narrow.copy_(state[name])

@@ -93,10 +93,14 @@ class Rig:
             runs.append(local[segment.start : segment.start + segment.length].to(self.wide))
         return torch.cat(runs).to(self.topology.device)
 
-    def step(self, gradients):
+    def backward(self, gradients):
+        """Gives their norm, as a tensor."""
         for shard in self.shards:
             shard.gradients = self._flat(shard.segments, gradients) * self.optimizer.loss_scale
-        norm = self.topology.world.all_reduce(self.optimizer.squared_norm()).sqrt().item()
+        return self.topology.world.all_reduce(self.optimizer.squared_norm()).sqrt()
+
+    def step(self, gradients):
+        norm = self.backward(gradients).item()
         announced = []
         update = self.optimizer.step(norm, {self.records[n] for n in gradients}, announced.append)
         assert announced == ([] if update.skipped else self.shards)

@@ -48,8 +48,10 @@ def update_without_waiting(method):
     rig = on_gpu("bfloat16", method=method)
     rig.step(gradients_of(2))
     torch.cuda.set_sync_debug_mode("error")
-    rig.optimizer.squared_norm()
-    return rig.optimizer.step(2.0, set(rig.records.values()), lambda shard: None)
+    norm = rig.optimizer.squared_norm().sqrt()
+    given = norm if rig.optimizer.skips_on_device else 2.0
+    rig.optimizer.start(given, set(rig.records.values()), lambda shard: None)
+    return rig.optimizer.finish(2.0)
 
 
 @pytest.mark.parametrize("method", ["adamw", "sgd", "lamb", "lars", "muon"])

@@ -6,14 +6,21 @@ import torch
 
 from megatrain.optim.parts import Part, alike, widened
 from megatrain.optim.rules.base import Rule
+from megatrain.optim.scaling import Scaling
 
 
 class AdamW(Rule):
+    elementwise = True
+
+    @property
+    def skips_on_device(self) -> bool:
+        return self.elementwise and self.backend.name == "torch"
+
     def state(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
         first = torch.bfloat16 if self.config.half_first_moment else dtype
         return {"exp_avg": first, "exp_avg_sq": dtype}
 
-    def update(self, parts: Sequence[Part], factor: float) -> None:
+    def update(self, parts: Sequence[Part], scaling: Scaling) -> None:
         for wide in widened(parts, "exp_avg"):
             for rate, decay, step, batch in alike(wide):
-                self.backend.adam(batch, rate, decay, step, factor)
+                self.backend.adam(batch, rate, decay, step, scaling)

@@ -1,6 +1,7 @@
 """A script's own `torch.optim` optimizer, run on this rank's segments."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,21 +9,26 @@ import torch
 from torch import Tensor, nn
 
 from megatrain.errors import UserError
-from megatrain.optim.parts import Part, scale_gradients
+from megatrain.optim.parts import Part
+from megatrain.optim.scaling import Scaling
+from megatrain.topology import Segment
 
 Factory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 
 class Custom:
-    """Each segment has an instance, whose state is put in before a step and taken out after it.
+    """Segments that are first updated together share an instance, if they are of one group.
 
-    So that state can be offloaded, saved and cut anew like any other. `scalars` is the part of it
-    that has one value for a whole parameter, such as its step, by the parameter's name.
+    Their state is put in before a step and taken out after it, so that it can be offloaded, saved
+    and cut anew like any other. `scalars` is the part of it that has one value for a whole
+    parameter, such as its step, by the parameter's name.
     """
+
+    elementwise, skips_on_device, parts_at_once = False, False, 1
 
     def __init__(self, factory: Factory, device: torch.device, peak_rate: float) -> None:
         self._factory = factory
-        self._instances: dict[str, torch.optim.Optimizer] = {}
+        self._seats: dict[Segment, tuple[torch.optim.Optimizer, nn.Parameter]] = {}
         self.scalars: dict[str, dict[str, Any]] = {}
         self._sample, rate = _try_out(factory, device)
         if rate != peak_rate:
@@ -32,38 +38,62 @@ class Custom:
     def state(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
         return {key: dtype for key, value in self._sample.items() if _is_elementwise(value)}
 
-    def update(self, parts: Sequence[Part], factor: float) -> None:
-        scale_gradients(parts, factor)
-        for part in parts:
-            if len(part.weights):
-                self._update(part)
-            else:  # After a resume, they would go stale here.
-                self.scalars.pop(part.segment.record.name, None)
+    def plain_scalars(self) -> dict[str, dict[str, Any]]:
+        """As JSON values. Only this reads them from the device."""
+        return {
+            name: {key: v.item() if isinstance(v, Tensor) else v for key, v in own.items()}
+            for name, own in self.scalars.items()
+        }
 
-    def _update(self, part: Part) -> None:
-        name, own = part.segment.record.name, part.settings.group
-        if name not in self._instances or part.step == 1:
-            self._instances[name] = self._factory([nn.Parameter(part.weights)])
-        instance = self._instances[name]
-        group = instance.param_groups[0]
-        parameter = group["params"][0]
-        parameter.data, parameter.grad, group["lr"] = part.weights, part.gradients, part.rate
-        if own and own.weight_decay is not None:
-            group["weight_decay"] = own.weight_decay
-        if part.step > 1:  # At the first step, the optimizer sets its own starting values.
-            saved = self.scalars.get(name, {})
-            scalars = {key: self._restored(key, value) for key, value in saved.items()}
-            instance.state[parameter] = {**scalars, **part.state}
+    def update(self, parts: Sequence[Part], scaling: Scaling) -> None:
+        scaling.apply(parts)
+        held = [part for part in parts if part.segment.length]
+        for part in parts:
+            if not part.segment.length:  # After a resume, they would go stale here.
+                self.scalars.pop(part.segment.record.name, None)
+        new = [part for part in held if part.segment not in self._seats or part.step == 1]
+        for batch in _grouped(new, lambda part: part.settings.group):
+            parameters = [nn.Parameter(part.weights) for part in batch]
+            instance = self._factory(list(parameters))
+            for part, parameter in zip(batch, parameters, strict=True):
+                self._seats[part.segment] = instance, parameter
+        for batch in _grouped(held, lambda part: self._seats[part.segment][0]):
+            self._step(batch)
+
+    def _step(self, parts: Sequence[Part]) -> None:
+        instance, own = self._seats[parts[0].segment][0], parts[0].settings.group
+        for group in instance.param_groups:
+            group["lr"] = parts[0].rate
+            if own and own.weight_decay is not None:
+                group["weight_decay"] = own.weight_decay
+        seated = [(part, self._seats[part.segment][1]) for part in parts]
+        for part, parameter in seated:
+            parameter.data, parameter.grad = part.weights, part.gradients
+            if part.step > 1:  # At the first step, the optimizer sets its own starting values.
+                saved = self.scalars.get(part.segment.record.name, {})
+                scalars = {key: self._restored(key, value) for key, value in saved.items()}
+                instance.state[parameter] = {**scalars, **part.state}
         instance.step()
-        after = instance.state.pop(parameter, {})
-        for key, stored in part.state.items():
-            stored.copy_(after.pop(key))
-        self.scalars[name] = {k: v.item() if torch.is_tensor(v) else v for k, v in after.items()}
-        parameter.data, parameter.grad = part.weights.new_empty(0), None
+        nothing = parts[0].weights.new_empty(0)
+        for part, parameter in seated:
+            after = self.scalars[part.segment.record.name] = instance.state.pop(parameter, {})
+            for key, stored in part.state.items():
+                if (value := after.pop(key)) is not stored:
+                    stored.copy_(value)
+            parameter.data, parameter.grad = nothing, None
 
     def _restored(self, key: str, value: Any) -> Any:
         sample = self._sample.get(key)
-        return sample.new_full(sample.shape, value) if isinstance(sample, Tensor) else value
+        if isinstance(sample, Tensor) and not isinstance(value, Tensor):
+            return sample.new_full(sample.shape, value)
+        return value
+
+
+def _grouped(parts: Sequence[Part], key: Callable[[Part], object]) -> list[list[Part]]:
+    batches = defaultdict(list)
+    for part in parts:
+        batches[key(part)].append(part)
+    return list(batches.values())
 
 
 def _is_elementwise(value: Any) -> bool:

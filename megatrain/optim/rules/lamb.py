@@ -6,40 +6,52 @@ from collections.abc import Sequence
 import torch
 
 from megatrain.optim.backends import Apex
-from megatrain.optim.parts import Part, alike, columns, scale_gradients, widened
+from megatrain.optim.parts import Part, alike, columns, widened
 from megatrain.optim.rules.adamw import AdamW
+from megatrain.optim.scaling import Scaling
 
 
 class Lamb(AdamW):
-    def update(self, parts: Sequence[Part], factor: float) -> None:
-        scale_gradients(parts, factor)
+    elementwise = False
+
+    def update(self, parts: Sequence[Part], scaling: Scaling) -> None:
+        scaling.apply(parts)
         if isinstance(self.backend, Apex) and self._suits_apex(parts):
             for rate, decay, step, batch in alike(parts):
                 self.backend.lamb(batch, rate, decay, step)
             return
         for wide in widened(parts, "exp_avg"):
-            for part in wide:
-                self._turn_gradient_into_update(part)
+            for _, decay, step, batch in alike(wide):
+                self._turn_gradients_into_updates(batch, decay, step)
         records = [part.segment.record for part in parts]
         weights, updates = self.wholes.norms(records, *columns(parts))
         limited = (weights / updates).clamp(
             self.config.trust_ratio_min, self.config.trust_ratio_max
         )
         ratios = torch.where((weights > 0) & (updates > 0), limited, 1.0)
-        for part, ratio in zip(parts, ratios.to(parts[0].weights.dtype), strict=True):
-            part.weights.addcmul_(part.gradients, ratio, value=-part.rate)
+        torch._foreach_addcmul_(
+            [part.weights for part in parts],
+            [part.gradients for part in parts],
+            ratios.to(parts[0].weights.dtype).unbind(),
+            [-part.rate for part in parts],
+        )
 
-    def _turn_gradient_into_update(self, part: Part) -> None:
-        config, scratch = self.config, part.gradients
-        first = part.state["exp_avg"].lerp_(scratch, 1 - config.beta1)
-        second = part.state["exp_avg_sq"].mul_(config.beta2)
-        second.addcmul_(scratch, scratch, value=1 - config.beta2)
-        step = part.step if config.bias_correction else math.inf
-        root = math.sqrt(1 - config.beta2**step)
-        torch.sqrt(second, out=scratch).add_(config.eps * root)
-        torch.div(first, scratch, out=scratch).mul_(root / (1 - config.beta1**step))
-        if part.settings.decay:
-            scratch.add_(part.weights, alpha=part.settings.decay)
+    def _turn_gradients_into_updates(self, parts: Sequence[Part], decay: float, step: int) -> None:
+        config = self.config
+        weights, scratch, first, second = columns(parts, "exp_avg", "exp_avg_sq")
+        torch._foreach_lerp_(first, scratch, 1 - config.beta1)
+        torch._foreach_mul_(second, config.beta2)
+        torch._foreach_addcmul_(second, scratch, scratch, 1 - config.beta2)
+        age = step if config.bias_correction else math.inf
+        root = math.sqrt(1 - config.beta2**age)
+        torch._foreach_copy_(scratch, second)
+        torch._foreach_sqrt_(scratch)
+        torch._foreach_add_(scratch, config.eps * root)
+        torch._foreach_reciprocal_(scratch)
+        torch._foreach_mul_(scratch, first)
+        torch._foreach_mul_(scratch, root / (1 - config.beta1**age))
+        if decay:
+            torch._foreach_add_(scratch, weights, alpha=decay)
 
     def _suits_apex(self, parts: Sequence[Part]) -> bool:
         """Its kernel takes norms of what it is given, and knows no limits and no 16-bit moment."""

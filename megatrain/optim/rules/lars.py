@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megatrain.optim.parts import Part, alike, columns, scale_gradients
+from megatrain.optim.parts import Part, alike, columns
 from megatrain.optim.rules.base import Rule
+from megatrain.optim.scaling import Scaling
 
 
 class Lars(Rule):
@@ -14,8 +15,8 @@ class Lars(Rule):
         # Unlike SGD's buffer, the original's has the rate in it.
         return {"velocity" if self.config.lars_form == "original" else "direction": dtype}
 
-    def update(self, parts: Sequence[Part], factor: float) -> None:
-        scale_gradients(parts, factor)
+    def update(self, parts: Sequence[Part], scaling: Scaling) -> None:
+        scaling.apply(parts)
         original = self.config.lars_form == "original"
         if not original:
             _add_decay(parts)
@@ -23,8 +24,8 @@ class Lars(Rule):
         ratios = self._trust_ratios(adapted, original) if adapted else []
         if original:
             _add_decay(parts)
-        for part, ratio in zip(adapted, ratios, strict=True):
-            part.gradients.mul_(ratio)
+        if adapted:
+            torch._foreach_mul_([part.gradients for part in adapted], ratios)
         for rate, _, _, batch in alike(parts):
             weights, changes, buffers = columns(batch, *batch[0].state)
             torch._foreach_mul_(buffers, self.config.momentum)
@@ -36,9 +37,12 @@ class Lars(Rule):
         decays = [with_decay * part.settings.decay for part in parts]
         decayed = torch.stack(torch._foreach_mul(weights.unbind(), decays))
         ratios = self.config.trust_coefficient * weights / (gradients + decayed)
-        return list(torch.where((weights > 0) & (gradients > 0), ratios, 1.0).unbind())
+        ratios = torch.where((weights > 0) & (gradients > 0), ratios, 1.0)
+        return list(ratios.to(parts[0].gradients.dtype).unbind())
 
 
 def _add_decay(parts: Sequence[Part]) -> None:
-    for part in (each for each in parts if each.settings.decay):
-        part.gradients.add_(part.weights, alpha=part.settings.decay)
+    for _, decay, _, batch in alike(parts):
+        if decay:
+            weights, gradients = columns(batch)
+            torch._foreach_add_(gradients, weights, alpha=decay)

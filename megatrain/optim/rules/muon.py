@@ -2,35 +2,51 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from megatrain.optim.parts import Part, scale_gradients
+from megatrain.optim.owners import Owners
+from megatrain.optim.parts import Part, alike, columns
 from megatrain.optim.rules.base import Rule
+from megatrain.optim.scaling import Scaling
 
 
 class Muon(Rule):
     def state(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
         return {"momentum_buffer": dtype}
 
-    def update(self, parts: Sequence[Part], factor: float) -> None:
-        scale_gradients(parts, factor)
-        momentum = self.config.momentum
-        for part in parts:
-            direction = part.state["momentum_buffer"].mul_(momentum).add_(part.gradients)
-            if self.config.nesterov:
-                direction = part.gradients.add_(direction, alpha=momentum)
-            whole = self.wholes.gather(part.segment, direction)
-            if not len(part.weights):
-                continue
-            matrix = _orthogonalized(whole.flatten(1))
-            # As large as AdamW's update, so that one rate and one decay serve both rules.
-            size = 0.2 * math.sqrt(max(matrix.shape))
-            change = matrix.reshape(whole.shape)
-            part.weights.mul_(1 - part.rate * part.settings.decay)
-            for piece in part.segment.record.pieces(part.weights, part.segment.start):
-                piece.tensor.add_(change[piece.box], alpha=-part.rate * size)
+    @property
+    def parts_at_once(self) -> int:
+        return self._owners.count
+
+    @cached_property
+    def _owners(self) -> Owners:
+        # Whole copies need not talk at all, and compression says that their network is slow.
+        across_replicas = self.wholes.sharded or self.config.compression.method == "none"
+        return Owners(self.wholes.topology, self.wholes.sharded, across_replicas)
+
+    def update(self, parts: Sequence[Part], scaling: Scaling) -> None:
+        scaling.apply(parts)
+        _, changes, buffers = columns(parts, "momentum_buffer")
+        torch._foreach_mul_(buffers, self.config.momentum)
+        torch._foreach_add_(buffers, changes)
+        if self.config.nesterov:
+            torch._foreach_add_(changes, buffers, alpha=self.config.momentum)
+        else:
+            torch._foreach_copy_(changes, buffers)
+        self._owners.transform({part.segment: part.gradients for part in parts}, _into_change)
+        for rate, decay, _, batch in alike(parts):
+            weights, changes = columns(batch)
+            torch._foreach_mul_(weights, 1 - rate * decay)
+            torch._foreach_add_(weights, changes, alpha=-rate)
+
+
+def _into_change(whole: Tensor) -> None:
+    matrix = whole.flatten(1)
+    # As large as AdamW's update, so that one rate and one decay serve both rules.
+    matrix.copy_(_orthogonalized(matrix)).mul_(0.2 * math.sqrt(max(matrix.shape)))
 
 
 def _orthogonalized(matrix: Tensor) -> Tensor:

@@ -4,15 +4,22 @@ from collections.abc import Sequence
 
 import torch
 
-from megatrain.optim.parts import Part, alike, columns, fused_divisor
+from megatrain.optim.parts import Part, alike, columns
 from megatrain.optim.rules.base import Rule
+from megatrain.optim.scaling import Scaling
 
 
 class Sgd(Rule):
+    elementwise = True
+
+    @property
+    def skips_on_device(self) -> bool:
+        return True
+
     def state(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
         return {"momentum_buffer": dtype} if self.config.momentum else {}
 
-    def update(self, parts: Sequence[Part], factor: float) -> None:
+    def update(self, parts: Sequence[Part], scaling: Scaling) -> None:
         for rate, decay, _, batch in alike(parts):
             weights, gradients = columns(batch)
             torch._fused_sgd_(
@@ -26,5 +33,5 @@ class Sgd(Rule):
                 nesterov=self.config.nesterov,
                 maximize=False,
                 is_first_step=False,
-                grad_scale=fused_divisor(batch, factor),
+                **scaling.for_fused_kernel(batch),
             )

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from megatrain.optim.parts import Part, alike, columns, scale_gradients
+from megatrain.optim.parts import Part, alike, columns
 from megatrain.optim.rules.base import Rule
+from megatrain.optim.scaling import Scaling
 
 
 class SgdAfterMomentum(Rule):
@@ -15,8 +16,8 @@ class SgdAfterMomentum(Rule):
     def state(self, dtype: torch.dtype) -> dict[str, torch.dtype]:
         return {"remaining_momentum": dtype}
 
-    def update(self, parts: Sequence[Part], factor: float) -> None:
-        scale_gradients(parts, factor)
+    def update(self, parts: Sequence[Part], scaling: Scaling) -> None:
+        scaling.apply(parts)
         compression, momentum = self.config.compression, self.config.momentum
         for part in parts:
             weights, decay, buffer = part.weights, part.settings.decay, *part.state.values()
