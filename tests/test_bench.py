@@ -1,5 +1,6 @@
-"""tools/bench's bookkeeping, on peers that report set times."""
+"""The benchmarks' bookkeeping, on tiny models and on peers that report set times."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -22,3 +23,26 @@ def test_recorded_and_new_rounds_share_one_table(tmp_path):
     other_work = bench(tmp_path, 4, "ddp", "--rounds=3", "--shape=wide")
     assert other_work.returncode == 1
     assert "measured with other sizes; name a new file" in other_work.stderr
+
+
+def test_an_engine_that_hangs_is_left_out(tmp_path):
+    bench(tmp_path, 2, "ddp", "--rounds=1").check_returncode()
+    hung = bench(
+        tmp_path, "' + str(__import__('time').sleep(99)) + '", "ddp", "--rounds=2", "--timeout=2"
+    )
+    assert hung.returncode == 1 and "round 2, ddp: no end within 2 s" in hung.stdout
+    assert "| ddp | 2.00 | 2.00 to 2.00 |" in hung.stdout
+
+
+def test_the_host_benchmark_gives_each_stages_cost():
+    flags = ["--rows", "lengths", "--rounds=1", "--layers=2", "--warmup=1", "--steps=1"]
+    output = subprocess.check_output([sys.executable, f"{BENCH}-host", *flags], text=True)
+    assert re.search(r"torch-1f1b: \[[\d.]+, [\d.]+\] ms by rank", output)
+    assert re.search(r"--lengths=64 \|.*\| 1.3 \| (met|missed) \|", output)
+
+
+def test_the_loss_benchmark_gives_both_sides_the_same_work():
+    flags = ["--vocabulary=500", "--tokens=64", "--widths=16"]
+    output = subprocess.check_output([sys.executable, f"{BENCH}-loss", *flags], text=True)
+    plain, ours = (float(line.split("|")[-2]) for line in output.splitlines()[2:4])
+    assert abs(plain - ours) < 1e-4
