@@ -23,8 +23,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from megatrain import rng
 from megatrain.errors import UserError
-from megatrain.rng import derive
+from megatrain.topology import devices
 
 _TRUNCATED_NORMAL = nn.init._no_grad_trunc_normal_
 _OVERWRITES = {"fill_", "zero_", "copy_", "normal_", "uniform_", _TRUNCATED_NORMAL.__name__}
@@ -89,7 +90,9 @@ def _history(view: _View, seed: int, name: str | None = None) -> list[_Step]:
     steps = sorted(found, key=lambda step: step.order)
     for index, step in enumerate(step for step in steps if _is_random(step.function)):
         if step.seed is None:
-            step.seed = derive(seed, name, index) if name else derive(seed, "unnamed", step.order)
+            step.seed = (
+                rng.derive(seed, name, index) if name else rng.derive(seed, "unnamed", step.order)
+            )
     return steps
 
 
@@ -252,22 +255,22 @@ def _recording(recorder: _Recorder) -> Iterator[None]:
         with _disable_current_modes():
             return recorder.in_place(_TRUNCATED_NORMAL, *args, **kwargs)
 
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    seed = derive(recorder.seed, "build")
-    try:
+    device, seed = _device_in_use(), rng.derive(recorder.seed, "build")
+    with rng.preserved(device), torch.no_grad():
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        with torch.random.fork_rng(devices), torch.no_grad():
-            torch.default_generator.manual_seed(seed)
-            for index in devices:
-                torch.cuda.default_generators[index].manual_seed(seed)
-            one_step = patch.object(nn.init, _TRUNCATED_NORMAL.__name__, truncated_normal)
-            with one_step, _FillBeforeRawAccess(recorder), recorder:
-                yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        torch.default_generator.manual_seed(seed)
+        rng.generator(device).manual_seed(seed)
+        one_step = patch.object(nn.init, _TRUNCATED_NORMAL.__name__, truncated_normal)
+        with one_step, _FillBeforeRawAccess(recorder), recorder:
+            yield
+
+
+def _device_in_use() -> torch.device:
+    """A model's function may draw on the GPU, but a process that has none in use starts none."""
+    return torch.device(
+        devices.GPU if torch.get_device_module(devices.GPU).is_initialized() else "cpu"
+    )
 
 
 def _take_parameters(model: nn.Module, recorder: _Recorder) -> dict[str, _View | Tensor]:

@@ -90,6 +90,8 @@ def _device_module(uuid):
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
+        _initialized=True,
+        _lazy_init=lambda: None,
         _is_in_bad_fork=lambda: False,
         device_count=lambda: 1,
         current_device=lambda: 0,

@@ -6,11 +6,11 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 
 import megatrain as mt
 from megatrain.engine import starting
 from megatrain.topology import default_device
+from tests import test_cuda
 from tests.data_parallel import test_compression as compressing
 from tests.data_parallel import test_norm_group as norms
 from tests.emulated_gpu import recording
@@ -65,7 +65,11 @@ def test_batch_norm_spans_replicas(emulated_gpu_pool):
     norms.check(emulated_gpu_pool, 4, 4, {"data": 2})
 
 
-@pytest.mark.parametrize("layout", [{"pipe": 2, **RECOMPUTE}, {"data": 2, "zero": 3}], ids=str)
+@pytest.mark.parametrize(
+    "layout",
+    [{"pipe": 2, **RECOMPUTE}, {"data": 2, "activation_checkpointing_type": "attention"}],
+    ids=str,
+)
 def test_dropout_is_the_same_on_every_layout(emulated_gpu_pool, layout):
     case = Case(partial(Language, dropout=0.3))
     alone = on_layout(emulated_gpu_pool, case, config())
@@ -86,12 +90,6 @@ def test_a_resume_on_another_layout_is_the_unbroken_run(emulated_gpu_pool, tmp_p
     resuming.assert_same_checkpoint(first, second)
 
 
-def loss_with_accuracy(model, batch):
-    logits = model(batch["tokens"])
-    mt.log("accuracy", (logits.argmax(-1) == batch["labels"]).float().mean())
-    return F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
-
-
 def waits_in_a_later_step(case, settings):
     engine = engine_for(case, settings)
     engine.train_step(case.batches[0])
@@ -100,7 +98,7 @@ def waits_in_a_later_step(case, settings):
     return [f"{event.name} at {event.line}" for event in events if event.kind == "host wait"]
 
 
-def host_waits(pool, loss=loss_with_accuracy, overrides=(), **layout):
+def host_waits(pool, loss=test_cuda.loss_with_accuracy, overrides=(), **layout):
     case = replace(SPLIT, model=partial(Language, dropout=0.1), loss=loss)
     adamw = ["optimizer.method=adamw", "optimizer.momentum=0", "training.precision=bfloat16"]
     settings = config(**layout, overrides=[*adamw, *overrides])
@@ -270,3 +268,8 @@ def test_every_rank_starts_from_rank_0s_weights(emulated_gpu_pool, layout):
     settings = config(**layout)
     own, whole = emulated_gpu_pool.run(settings.topology.world_size, first_weights, settings)[0]
     torch.testing.assert_close(whole, own, rtol=0, atol=0)
+
+
+def test_a_model_drawn_on_the_gpu_is_the_same_on_every_rank(emulated_gpu_pool):
+    first, second = emulated_gpu_pool.run(2, test_cuda.first_weights_of_a_model_built_on_the_gpu)
+    assert first == second

@@ -133,6 +133,13 @@ def test_d10_ranks_use_only_the_visible_devices(site):
     assert "only 2 GPU(s) are visible (CUDA_VISIBLE_DEVICES=4,6)" in job.last_words
 
 
+def test_more_ranks_than_gpus_start_if_they_may_share(site):
+    script = 'report(local_rank=os.environ["LOCAL_RANK"])'
+    env = {"CUDA_VISIBLE_DEVICES": "4"}
+    job = site.run(script, "--set=runner.share_gpus=true", env=env, slots=(2,))
+    assert [report["local_rank"] for report in job.reports] == ["0", "1"]
+
+
 def test_d6_two_jobs_at_once_and_a_port_that_is_taken(site):
     script = """
         import socket
