@@ -1,4 +1,4 @@
-"""The engine on GPUs, against plain PyTorch on the CPU. A test skips where GPUs are too few."""
+"""The engine on GPUs, against plain PyTorch on the CPU. Ranks share GPUs that are too few."""
 
 import math
 import warnings
@@ -61,6 +61,7 @@ def test_the_instructions_for_gpus_train_on_the_cpu_too(pool, monkeypatch, name)
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_each_rank_takes_its_own_gpu(gpu_pool, ranks):
+    gpu_pool.require(ranks)
     devices = [device for device, _ in gpu_pool.run(ranks, device_and_default_precision)]
     assert devices == [f"cuda:{rank}" for rank in range(ranks)]
 
@@ -237,6 +238,8 @@ def loss_with_accuracy(model, batch):
 def waits_in_a_later_step(case, settings):
     """The lines of Python at which the host waited for the GPU."""
     engine = engine_for(case, settings)
+    if engine.topology.backend != "nccl":
+        return None
     engine.train_step(case.batches[0])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -252,6 +255,8 @@ def test_the_host_waits_for_the_gpu_once_a_step(gpu_pool, layout):
     adamw = ["optimizer.method=adamw", "optimizer.momentum=0", "training.precision=bfloat16"]
     settings = config(**layout, overrides=adamw)
     for waits in gpu_pool.run(settings.topology.world_size, waits_in_a_later_step, case, settings):
+        if waits is None:
+            pytest.skip("through the host, every message waits for the GPU")
         assert len(waits) == 1, waits
 
 
