@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -124,9 +125,11 @@ def transports(folder, monkeypatch, ends, gpus=1, seconds=600):
     monkeypatch.setattr(session, "Job", Job)
     report = Report(folder, 0, ())
     report.machine = {"gpus": gpus, "capability": [9, 0]}
-    later = checks.check("one"), checks.check("data", data=2), checks.check("pipe", pipe=2)
-    end = session.time.monotonic() + seconds
-    session.Session("cuda", folder, report, 1).run([*checks.PROBES, *later], end, 8)
+    later = checks.check("one"), checks.check("data", data=2), checks.check("pipe", pipe=4)
+    runner = session.Session("cuda", folder, report, 1)
+    probes = checks.probes_for([check for check in later if runner.shares_gpus(check)])
+    assert all(map(runner.shares_gpus, probes))
+    runner.run([*probes, *later], time.monotonic() + seconds, 8)
     return report.finish(), [given.get(check.name) for check in later]
 
 
@@ -144,7 +147,8 @@ def test_gloo_stands_in_for_what_nccl_cannot_do(tmp_path, monkeypatch, ends, sta
 
 
 def test_ranks_with_gpus_of_their_own_share_nothing(tmp_path, monkeypatch):
-    assert transports(tmp_path, monkeypatch, {}, gpus=2) == (0, [None] * 3)
+    assert transports(tmp_path, monkeypatch, {}, gpus=2) == (0, [None, None, "nccl"])
+    assert transports(tmp_path, monkeypatch, {}, gpus=4) == (0, [None] * 3)
 
 
 def test_checks_that_get_no_time_fail_the_run(tmp_path, monkeypatch):

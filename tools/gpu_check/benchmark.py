@@ -41,7 +41,7 @@ def with_megatrain(model: Any, config: mt.Config) -> Step:
 
 
 def with_plain_pytorch(model: Any, config: mt.Config) -> Step:
-    """Float32 weights under autocast, with fused AdamW and one wait a step."""
+    """Float32 weights under autocast, with fused AdamW. The loss is read once a step."""
     if config.training.compile:
         # Compiled whole, the model builds a dense mask, which rules out the fastest attention.
         for layer in model.model.layers:
@@ -125,6 +125,7 @@ def _measure(
         "losses": list(losses),
         "sizes": sizes | {"length": length, "rows": ROWS, "micro_batch_size": rows},
     }
+    print(figures, flush=True)  # If the profiler crashes or hangs, the report has this output.
     try:
         return figures | profiled(site, step)
     except Exception as error:  # Some clusters forbid profiling, and the times still stand.

@@ -56,16 +56,29 @@ def check(
 ) -> Check:
     """`run` gets the site, the settings with the layout's, and `arguments`."""
     every = (*settings, *layout(tensor=tensor, pipe=pipe, data=data))
+    ranks = tensor * pipe * data
     return Check(
         name,
         partial(run, settings=every, **arguments),
-        ranks=tensor * pipe * data,
-        seconds=150 if COMPILE in settings else Check.seconds,
+        ranks=ranks,
+        # On a shared GPU, each collective waits for every other process's slice of time.
+        seconds=180 if COMPILE in settings else 120 if ranks > 1 else Check.seconds,
         sends=pipe > 1,
         packages=packages,
         features=tuple(each for each in (FLOAT8, SELECTIVE) if each in settings),
         capability=(8, 9) if FLOAT8 in settings else (8, 0) if BFLOAT16 in settings else (0, 0),
     )
+
+
+def probes_for(sharing: Sequence[Check]) -> list[Check]:
+    """Of the checks whose ranks share GPUs. What these cannot do over NCCL, those do over gloo."""
+    if not sharing:
+        return []
+    ranks = min(each.ranks for each in sharing)
+    probes = [check(COLLECTIVES, zero(3), data=ranks)]
+    if any(each.sends for each in sharing):
+        probes.append(check(SENDS, pipe=ranks))
+    return [replace(each, seconds=60) for each in probes]
 
 
 def verified(name: str, workload: str, *settings: str) -> Check:
@@ -94,12 +107,6 @@ ADAMW = method("adamw", 0.001)
 _PACKAGES = {"image-classifier": ("PIL",), "byol": ("PIL",), "data2vec": ("soundfile",)}
 _WORKLOADS = ("gpt", "bert-mlm", "bert-squad", "image-classifier", "byol", "data2vec")
 _MASKS, _RESUME = training.draws_the_same_masks, training.resumes_bit_for_bit
-
-# These run first where ranks share a GPU. What they cannot do over NCCL, later checks do over gloo.
-PROBES = [
-    replace(check(COLLECTIVES, zero(3), data=2), seconds=45),
-    replace(check(SENDS, pipe=2), seconds=45),
-]
 
 CHECKS = [
     check("precision/bfloat16", BFLOAT16),

@@ -26,8 +26,3 @@ def accepts(setting: str) -> bool:
     except mt.UserError:
         return False
     return True
-
-
-def backend_of(engine: mt.Engine) -> str:
-    """What carries tensors between the ranks."""
-    return getattr(engine.topology, "backend", "nccl" if engine.device.type == "cuda" else "gloo")

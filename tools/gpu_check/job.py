@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from gpu_check.check import Check, Figures, Outcome, Site, Skip
 # A rank that fails drops its connections, and may not be the first to say why.
 _SECONDS_FOR_OTHER_ERRORS = 1.0
 _SECONDS_FOR_STACKS = 0.5
-_LOG_LINES = 60
+_LINES_AT_EACH_END = 80
 
 
 class Job:
@@ -90,10 +91,19 @@ class Job:
     def _logs(self) -> str:
         parts = []
         for path in sorted(self._folder.glob("rank*.log")):
-            lines = path.read_text(errors="replace").splitlines()[-_LOG_LINES:]
-            stack = path.with_suffix(".stack").read_text(errors="replace").splitlines()
-            parts.append("\n".join([f"--- {path.stem}", *lines, *stack]))
+            parts += [
+                f"--- {path.stem}",
+                *_both_ends(path),
+                *_both_ends(path.with_suffix(".stack")),
+            ]
         return "\n".join(parts)
+
+
+def _both_ends(path: Path) -> list[str]:
+    lines, kept = path.read_text(errors="replace").splitlines(), _LINES_AT_EACH_END
+    if len(lines) > 2 * kept:
+        lines[kept:-kept] = [f"... {len(lines) - 2 * kept} lines left out ..."]
+    return lines
 
 
 def _rank(

@@ -43,8 +43,8 @@ def errors_of(run: Run, exact: Run, start: Mapping[str, Tensor]) -> dict[str, fl
 
 def limits_from(plain: Mapping[str, float]) -> dict[str, float]:
     """From plain PyTorch's own errors. One of them may be small by luck, but not the whole."""
-    if not all(map(math.isfinite, plain.values())):
-        raise RuntimeError("Plain PyTorch's run is not finite, so it gives no limit.")
+    if not (all(map(math.isfinite, plain.values())) and MARGIN * plain[_WHOLE] < 1):
+        raise RuntimeError(f"Plain PyTorch is itself off by {plain[_WHOLE]:.1e}: it sets no limit.")
     return {name: MARGIN * max(each, plain[_WHOLE], FLOAT32_NOISE) for name, each in plain.items()}
 
 

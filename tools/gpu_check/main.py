@@ -30,7 +30,7 @@ def main(first: Sequence[Check] = ()) -> int:
     start, options = time.monotonic(), _options()
     _prepare_environment(options.device)
     try:
-        from gpu_check.checks import BENCHMARKS, CHECKS, OPTIONAL_BENCHMARKS, PROBES
+        from gpu_check.checks import BENCHMARKS, CHECKS, OPTIONAL_BENCHMARKS, probes_for
         from gpu_check.report import Report
         from gpu_check.session import Session
     except ModuleNotFoundError as error:
@@ -57,8 +57,7 @@ def main(first: Sequence[Check] = ()) -> int:
     with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as folder:
         session = Session(options.device, Path(folder), report, max(1, options.minutes / _MINUTES))
         if session.survey(end):
-            sharing = [check for check in checks if session.shares_gpus(check)]
-            probes = PROBES if any(check.sends for check in sharing) else PROBES[: bool(sharing)]
+            probes = probes_for([check for check in checks if session.shares_gpus(check)])
             reserved = 60 * options.minutes * _BENCHMARK_SHARE if benchmarks or optional else 0
             session.run([*probes, *checks], end - reserved, options.jobs or report.machine["slots"])
             session.run([*benchmarks, *optional], end, slots=1)

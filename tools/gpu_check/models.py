@@ -1,5 +1,6 @@
 """The models that are held against plain PyTorch, and their batches."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -120,8 +121,6 @@ def drawn_text(vocabulary: int, rows: int, length: int, steps: int) -> list[Tens
 
 
 def _seeded(build: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
-    def seeded() -> nn.Module:
-        torch.manual_seed(0)
-        return build()
-
-    return seeded
+    torch.manual_seed(0)
+    model = build()
+    return lambda: copy.deepcopy(model)

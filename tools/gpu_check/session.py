@@ -72,7 +72,8 @@ class Session:
                 job.kill()
 
     def shares_gpus(self, check: Check) -> bool:
-        return self._device == "cuda" and check.ranks > self._report.machine.get("gpus", 1)
+        gpus = self._report.machine.get("gpus", 1)
+        return self._device == "cuda" and check.gpus <= gpus < check.ranks
 
     def _probes_of(self, check: Check) -> list[str]:
         """The checks that must pass for this one to use NCCL."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import megatrain as mt
 from gpu_check.check import Figures, Site
-from gpu_check.configs import backend_of, config_of
+from gpu_check.configs import config_of
 from gpu_check.judging import MARGIN, Run, errors_of, judge, limits_from
 from gpu_check.models import Subject, decoder
 from gpu_check.plain import plain_run
@@ -91,5 +91,5 @@ def _first_weights(subject: Subject) -> dict[str, Tensor]:
 def _with_backend(figures: Figures, engine: mt.Engine) -> Figures:
     if engine.config.topology.world_size == 1:
         return figures
-    backend = backend_of(engine)
+    backend = engine.topology.backend
     return figures | {"backend": backend, "note": f"{figures['note']}, over {backend}"}

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 import torch
 
 from gpu_check.check import Figures, Mismatch, Site, Skip
-from gpu_check.configs import backend_of
 from gpu_check.models import decoder
 from gpu_check.training import engine_for
 
@@ -19,7 +18,7 @@ def waits_once(site: Site, settings: Sequence[str]) -> Figures:
         engine.train_step(batch)
     if not site.on_gpu:
         raise Skip("a CPU has nothing to wait for")
-    if engine.config.topology.world_size > 1 and "nccl" not in backend_of(engine):
+    if engine.config.topology.world_size > 1 and engine.topology.backend != "nccl":
         raise Skip("over gloo, every message waits for the GPU")
     if not _waits_in(torch.ones(1, device=engine.device).item):
         raise RuntimeError("torch did not report the wait of an item(), so none can be counted.")
