@@ -63,10 +63,8 @@ class Work(dist.Work):
             self._block(self.group.referee)
         self.future.result()
         # The stream has then passed all that was started before on this group.
-        for work in [w for w in _unfinished if w.group is self.group and w.place <= self.place]:
-            device.release(work.ticket)
-            _unfinished.remove(work)
-            work.buffers = []
+        self.group._finish([work for work in _unfinished if work.place <= self.place])
+        self.buffers = []
         return True
 
     def _block(self, referee):
@@ -105,7 +103,14 @@ class StrictGroup(dist.ProcessGroup):
         return self.label
 
     def abort(self):
+        self._finish(list(_unfinished))
         self._stream.shutdown(wait=False, cancel_futures=True)
+
+    def _finish(self, works):
+        for work in works:
+            if work.group is self:
+                device.release(work.ticket)
+                _unfinished.remove(work)
 
     def allreduce(self, tensors, options):
         (tensor,), reduction = tensors, _reduction(options)

@@ -53,9 +53,7 @@ def with_broken_nccl(fault, function, *arguments):
     sharing.TRIAL_SECONDS = 0.5
     if dist.get_rank() == 1:
         strict_group.StrictGroup.send = {"refuses": refuse, "hangs": hang}[fault]
-    result = function(*arguments)
-    strict_group._unfinished.clear()
-    return result
+    return function(*arguments)
 
 
 @pytest.mark.parametrize("fault", ["refuses", "hangs"])
