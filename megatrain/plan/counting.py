@@ -1,7 +1,6 @@
 """Counts the arithmetic of torch's operations, their traffic to memory, and the live bytes."""
 
 import math
-import mmap
 import weakref
 from collections import Counter
 from typing import Any
@@ -9,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from megatrain.absent import operands
+from megatrain.hollow import run_hollow
 from megatrain.parallel.tensor import Sharded
 from megatrain.topology import Group, Pending
 
@@ -22,11 +21,6 @@ _FLASH = {
     aten._scaled_dot_product_flash_attention_for_cpu: (0, 4),
     aten._scaled_dot_product_flash_attention_for_cpu_backward: (1, 10),
 }
-_FILLS = {
-    getattr(aten, new + name) for new in ("", "new_") for name in ("empty", "zeros", "ones", "full")
-}
-_MAP_NORESERVE = 0x4000
-_SMALL = 2**14
 
 
 class Counting(TorchDispatchMode):
@@ -45,8 +39,7 @@ class Counting(TorchDispatchMode):
         if func.is_view:
             return func(*args, **kwargs)
         inputs = list(operands(args, kwargs))
-        skips = self.hollow and _is_large(func, args, inputs)
-        result = _without_values(func, args, kwargs) if skips else func(*args, **kwargs)
+        result = run_hollow(func, args, kwargs) if self.hollow else func(*args, **kwargs)
         outputs = list(operands([result], {}))
         given = {tensor.untyped_storage()._cdata for tensor in inputs}
         fresh = [tensor for tensor in outputs if tensor.untyped_storage()._cdata not in given]
@@ -86,43 +79,6 @@ class Counting(TorchDispatchMode):
             self.counts["moved"] += 3 * (inputs[-1] if op is aten.index_add_ else outputs[0]).nbytes
         elif "empty" not in op.__name__:
             self.counts["moved"] += sum(tensor.nbytes for tensor in (*inputs, *outputs))
-
-
-def _is_large(func: Any, args: Any, inputs: list[Tensor]) -> bool:
-    if func.overloadpacket in _FILLS:
-        return math.prod(args[len(inputs)]) > _SMALL
-    return any(tensor.is_floating_point() and tensor.numel() > _SMALL for tensor in inputs)
-
-
-def _without_values(func: Any, args: Any, kwargs: Any) -> Any:
-    if func._schema.is_mutable and isinstance(args[0], Tensor) and not kwargs.get("out"):
-        return args[0]
-
-    def meta(tensor: Tensor) -> Tensor:
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-    try:
-        options = tree_map_only(Tensor, meta, kwargs) | dict.fromkeys(
-            {"device"} & set(kwargs), "meta"
-        )
-        shapes = func(*tree_map_only(Tensor, meta, args), **options)
-    except RuntimeError:  # Its result follows from values.
-        return func(*args, **kwargs)
-    if not all(tensor.is_floating_point() for tensor in operands([shapes], {})):
-        return func(*args, **kwargs)  # Indices and masks must be valid.
-    if func.overloadpacket is aten._unsafe_view:
-        return func(*args, **kwargs)
-    return tree_map_only(Tensor, untouched, shapes)
-
-
-def untouched(like: Tensor) -> Tensor:
-    """In pages that the kernel does not reserve, so that it may be larger than the machine."""
-    size = like.untyped_storage().nbytes()
-    if size <= _SMALL:
-        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype)
-    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
-    return torch.empty(0, dtype=like.dtype).set_(storage, 0, like.shape, like.stride())
 
 
 class PretendedGroup(Group):

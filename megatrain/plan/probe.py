@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from megatrain import averaging, trees
 from megatrain.engine import objective
+from megatrain.hollow import untouched
 from megatrain.ops import TunedPath
 from megatrain.parallel import tensor as tensor_parallel
 from megatrain.parallel.pipeline.anatomy import Anatomy, Run, Unit
-from megatrain.plan.counting import Counting, PretendedGroup, untouched
+from megatrain.plan.counting import Counting, PretendedGroup
 from megatrain.plan.job import Job, copy_without_values
 from megatrain.topology import Group, ParameterRecord
 from megatrain.verification.dropout import NoDropout

@@ -1,0 +1,5 @@
+"""The model FLOPs of any model's micro-batch, with no formula from the user."""
+
+from megatrain.trainer.flops.estimate import ModelFlops
+
+__all__ = ["ModelFlops"]
