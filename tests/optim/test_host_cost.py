@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatrain.optim.rules import muon
 from megatrain.topology import Topology
+from tests.emulated_gpu import recording
 from tests.optim.rig import RATE, Rig, config_for, gradients_of
 from tests.optim.test_rules import custom, follow_reference
 
@@ -121,3 +122,18 @@ def test_each_muon_matrix_has_one_owner(pool, layout):
     done = pool.run(layout[0] * layout[1], matrices_done_here, *layout)
     assert Counter(sum(done, [])) == {(5, 9): 5, (3, 2): 5, (6, 2, 3): 2}
     assert sum(map(bool, done)) >= 2
+
+
+def waits_of_an_update(settings, tensor, data):
+    rig = Rig(config_for("float32", zero_stage=1, **settings), Topology.join(tensor, 1, data))
+    follow_reference(rig, settings, 1e-5)
+    norm = rig.backward(gradients_of(2))
+    given = norm if rig.optimizer.skips_on_device else norm.item()
+    with recording() as events:
+        rig.optimizer.start(given, set(rig.records.values()), lambda shard: None)
+    return [event.name for event in events if event.kind == "host wait"]
+
+
+@pytest.mark.parametrize("method", ["adamw", "sgd", "lamb", "lars", "muon"])
+def test_an_update_keeps_a_gpus_rules(emulated_gpu_pool, method):
+    assert emulated_gpu_pool.run(4, waits_of_an_update, {"method": method}, 2, 2) == [[]] * 4
