@@ -15,6 +15,7 @@ from megatrain import ops
 from megatrain.config import Config
 from megatrain.data import Position, split_batch
 from megatrain.engine import hugging_face
+from megatrain.engine.blueprint import Blueprint
 from megatrain.engine.loader import Loader, each_sample_once, geometry
 from megatrain.engine.numerics import set_torch_flags
 from megatrain.engine.results import StepResult, summary
@@ -82,6 +83,7 @@ class Engine:
 
         values = StartingValues(model, weights, config.trainer.seed, topology)
         self.model = values.model
+        self.blueprint = Blueprint(self.model, loss)
         anatomy = Anatomy(self.model, blocks)
         replica = Replica(self.model, topology, config.optimizer)
         # Deferred gradients would keep every bucket's sums whole, which stages 2 and 3 avoid.

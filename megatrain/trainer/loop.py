@@ -28,7 +28,8 @@ class Trainer:
 
     `train` is a dataset, or what `engine.loader` returned; `validation` is a dataset.
     `metrics(engine)` runs on all ranks at each evaluation and returns named numbers.
-    `tokens(micro_batch)` and `flops(micro_batch)` say how much work a training micro-batch is.
+    `tokens(micro_batch)` and `flops(micro_batch)` say how much work a training micro-batch is;
+    without `flops`, the Trainer counts them.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class Trainer:
         self._validation_collate_fn = (
             validation_collate_fn or collate_fn or train.options.get("collate_fn")
         )
-        self._meter = Meter(engine.topology, engine.config.training.precision, tokens, flops)
+        self._meter = Meter(engine, tokens, flops)
         self._evaluates = validation is not None or metrics is not None
         self._only_evaluates = self._config.train_iterations == 0
         self._save_dir = None if self._only_evaluates else self._config.save_dir

@@ -1,5 +1,6 @@
 """Speed and memory of a step, taken over all ranks."""
 
+import math
 import re
 import resource
 import sys
@@ -12,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 from megatrain.data import MicroBatches
-from megatrain.topology import Topology
+from megatrain.engine import Engine
+from megatrain.trainer.flops import ModelFlops
 
 # Dense 16-bit FLOP/s. The first name that the device's contains counts.
 _PEAK_FLOPS = {
@@ -32,14 +34,12 @@ class Meter:
     """`tokens` and `flops` say how much work a micro-batch is, where the job knows."""
 
     def __init__(
-        self,
-        topology: Topology,
-        precision: str | None,
-        tokens: PerMicroBatch | None,
-        flops: PerMicroBatch | None,
+        self, engine: Engine, tokens: PerMicroBatch | None, flops: PerMicroBatch | None
     ) -> None:
         self.tokens_seen = 0
+        topology, precision = engine.topology, str(engine.config.training.precision)
         self._topology, self._tokens, self._flops = topology, tokens, flops
+        self._counted_flops = ModelFlops(engine.blueprint, getattr(torch, precision))
         self._peak_flops = None
         if topology.device.type == "cuda" and precision not in ("float32", "float64"):
             self._peak_flops = peak_flops(torch.cuda.get_device_name(topology.device))
@@ -67,22 +67,24 @@ class Meter:
         return figures, [int(flag) for flag in agreed]
 
     def _work_done(self, batch: MicroBatches, seconds: float) -> dict[str, float]:
-        if not (self._tokens or self._flops):
-            return {}
-        own = [
-            sum(float(amount(micro)) for micro in batch.batches) if amount else 0.0
-            for amount in (self._tokens, self._flops)
-        ]
+        topology, own = self._topology, [0.0, 0.0]
+        for index, amount in enumerate((self._tokens, self._flops)):
+            own[index] = sum(float(amount(micro)) for micro in batch.batches) if amount else 0.0
+        if topology.pipe.rank or topology.tensor.rank:  # One rank speaks for each replica.
+            own = [0.0, 0.0]
+        elif not self._flops:
+            own[1] = self._counted_flops(batch.batches)
         sums = torch.tensor(own, dtype=torch.float64, device="cpu")
-        tokens, flops = self._topology.data.all_reduce(sums).tolist()
+        tokens, flops = topology.world.all_reduce(sums).tolist()
         figures: dict[str, float] = {}
         if self._tokens:
             self.tokens_seen += round(tokens)
             figures |= {"tokens_per_second": tokens / seconds, "tokens_seen": self.tokens_seen}
-        if self._flops:
-            figures["model_flops_per_second"] = flops / seconds
-        if self._flops and self._peak_flops:
-            peak = self._peak_flops * self._topology.world_size
+        if math.isnan(flops):
+            return figures
+        figures["model_flops_per_second"] = flops / seconds
+        if self._peak_flops:
+            peak = self._peak_flops * topology.world_size
             figures["model_flops_utilization"] = flops / seconds / peak
         return figures
 

@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import megatrain as mt
 from megatrain.engine.blueprint import Blueprint
 from megatrain.trainer.flops import ModelFlops
+from tests.tiny_run import Recorder, settings
 
 SIZES = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -177,3 +178,38 @@ def with_a_collective():
 
 def test_a_loss_that_cannot_be_counted_says_so_once(pool):
     pool.run(2, with_a_collective)
+
+
+def frozen_head(model):
+    model.lm_head.requires_grad_(False)
+    return model
+
+
+def reported(values, batch, options):
+    recorder, config = Recorder(), mt.Config.from_dict(values)
+    engine = mt.Engine(llama, language_loss, config)
+    frozen_head(engine.model)
+    train = engine.loader([batch] * 8, collate_fn=lambda samples: samples[0])
+    mt.Trainer(engine, train, callbacks=[recorder], **options).run()
+    return [each["model_flops_per_second"] * each["step_seconds"] for each in recorder.records]
+
+
+@pytest.mark.parametrize(
+    ("layout", "changes"),
+    [
+        ((1, 1, 1), {"training": {"precision": "bfloat16"}}),
+        ((1, 2, 2), {"topology": {"activation_checkpointing_type": "every_layer"}}),
+        ((2, 1, 2), {"optimizer": {"zero_stage": 3}}),
+    ],
+)
+def test_the_trainer_reports_the_same_flops_on_every_layout(pool, layout, changes):
+    sizes = dict(zip(("tensor", "pipe", "data"), layout, strict=True))
+    values, batch = settings(changes, **sizes, trainer={"train_iterations": 2}), tokens(2, 6)
+    expected = 2 * really(frozen_head(llama()), language_loss, batch)
+    for found in pool.run(math.prod(layout), reported, values, batch, {}):
+        assert found == pytest.approx([expected] * 2)
+
+
+def test_a_users_own_count_wins():
+    values = settings(trainer={"train_iterations": 1})
+    assert reported(values, tokens(2, 6), {"flops": lambda batch: 7}) == pytest.approx([14])

@@ -73,6 +73,8 @@ class Slot:
             module._parameters[name] = self.parameter if present else self.stand_in
 
     def drop(self) -> None:
+        if self._present and self.in_front:  # The script may have frozen it by now.
+            self.stand_in.requires_grad = self.parameter.requires_grad
         self.parameter.data = torch.empty(0, dtype=self.parameter.dtype)
         self.parameter.grad = None
         self.show(False)
