@@ -45,6 +45,7 @@ class Absent(Tensor):
 
     origins: set[Any]
     is_absent = True
+    writes = 0  # How often one has been written into a tensor with values.
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     def __new__(
@@ -75,6 +76,7 @@ class Absent(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         for target in written(func, args, kwargs or {}):
+            Absent.writes += not isinstance(target, Absent)
             if not isinstance(target, Absent) and target.is_floating_point():
                 target.fill_(torch.nan)  # It cannot turn absent, but must not pass for a result.
         return propagate(func, args, kwargs or {}, origins_of)
@@ -113,7 +115,7 @@ def propagate(
     inputs = list(operands(args, kwargs))
     sources = set().union(*(origins(tensor) or () for tensor in inputs))
     is_factory = func.overloadpacket in _FACTORIES
-    if is_factory or torch.Tag.nondeterministic_seeded in func.tags:
+    if is_factory or _draws(func, args, kwargs):
         # Really drawn, so that later draws agree with those of the rank that has the values.
         real = _convert((args, kwargs), lambda t: t if origins(t) is None else _blank(t))
         drawn = func(*real[0], **real[1])
@@ -142,6 +144,16 @@ def propagate(
         return Absent(shape.shape, shape.dtype, device, shared, shape.strides)
 
     return absent(_shapes(func, args, kwargs, origins, sources))
+
+
+def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Attention is marked as random, but draws nothing at a rate of 0."""
+    if torch.Tag.nondeterministic_seeded not in func.tags:
+        return False
+    for place, argument in enumerate(func._schema.arguments):
+        if argument.name == "dropout_p":
+            return bool(args[place] if place < len(args) else kwargs.get(argument.name))
+    return True
 
 
 class _Shape(NamedTuple):

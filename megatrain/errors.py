@@ -10,3 +10,10 @@ class UserError(ValueError):
 
 class NotFiniteError(UserError, FloatingPointError):
     """Raised on every rank, before any weight has moved."""
+
+
+class ReplayMiss(BaseException):
+    """A micro-batch left the path that earlier steps took, so its step must run again.
+
+    It is no `Exception`, so that no handler in a model or a loss takes it for its own.
+    """

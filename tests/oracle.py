@@ -208,7 +208,7 @@ def draw_layout(random, blocks=4, most_ranks=8):
     """Keywords for `config`, drawn over everything that must not change the run."""
     sizes = [(t, p, d) for t in (1, 2, 4) for p in (1, 2, 3, 4) for d in (1, 2, 3, 4)]
     tensor, pipe, data = random.choice([s for s in sizes if s[0] * s[1] * s[2] <= most_ranks])
-    kinds = ["disabled", "disabled", "every_layer", "every_pipe_stage", "attention"]
+    kinds = ["disabled", "disabled", "every_layer", "every_pipe_stage", "attention", "selective"]
     layout = {
         "tensor": tensor,
         "pipe": pipe,
@@ -224,7 +224,7 @@ def draw_layout(random, blocks=4, most_ranks=8):
             f"optimizer.offload.device={random.choice(['none', 'none', 'cpu'])}",
         ],
     }
-    if layout["activation_checkpointing_type"] in ("every_layer", "attention"):
+    if layout["activation_checkpointing_type"] in ("every_layer", "attention", "selective"):
         layout["activation_checkpointing_interval"] = random.choice([1, 2])
     if random.random() < 0.5:
         owners = [random.randrange(pipe) for _ in range(blocks)]

@@ -139,10 +139,10 @@ def gradient_of_ones(dtype, rows):
         return None
     weight = nn.Parameter(torch.ones(8, 8, dtype=dtype, device=device))
     total, is_empty = torch.full((8, 8), math.nan, device=device), iter([True, False])
-    with TunedPath({id(weight): lambda: (total, next(is_empty))}, dtype, may_defer=False) as path:
+    with TunedPath({id(weight): lambda: (total, next(is_empty))}, dtype) as path:
         for _ in range(2):
             result = F.linear(weight.new_ones(rows, 8), weight)
-            path.backward([result], [torch.ones_like(result)], defer=False)
+            path.backward.run([result], [torch.ones_like(result)], defer=False)
     return total.unique().tolist()
 
 

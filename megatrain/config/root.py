@@ -165,7 +165,7 @@ class Config(Section):
         if self.training.compile and self.topology.activation_checkpointing_type == "attention":
             raise ValueError(
                 "with training.compile, the compiler decides what attention keeps. Set "
-                "topology.activation_checkpointing_type to disabled or every_layer."
+                "topology.activation_checkpointing_type to disabled, selective or every_layer."
             )
         if self.training.compile and self.training.batch_norm_group:
             raise ValueError(

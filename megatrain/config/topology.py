@@ -56,12 +56,12 @@ class TopologyConfig(Section):
     """The separate runs of blocks that each stage holds under `interleaved`."""
 
     activation_checkpointing_type: Literal[
-        "disabled", "every_layer", "every_pipe_stage", "attention"
+        "disabled", "every_layer", "every_pipe_stage", "attention", "selective"
     ] = "disabled"
     """What is computed again in backward, in place of keeping its activations."""
 
     activation_checkpointing_interval: PositiveInt = 1
-    """With `every_layer` or `attention`, recompute only in every n-th block."""
+    """With `every_layer`, `selective` or `attention`, recompute only in every n-th block."""
 
     sequence_parallel: bool = False
     """Between tensor-parallel regions, split activations along the sequence."""
@@ -140,10 +140,11 @@ class TopologyConfig(Section):
                 f"chunks_per_stage is {self.chunks_per_stage}, but only the interleaved schedule "
                 "uses it. Set pipe_schedule to interleaved, or remove chunks_per_stage."
             )
-        by_block = self.activation_checkpointing_type in ("every_layer", "attention")
+        by_block = self.activation_checkpointing_type not in ("disabled", "every_pipe_stage")
         if self.activation_checkpointing_interval > 1 and not by_block:
             raise ValueError(
                 "activation_checkpointing_interval counts blocks. Set "
-                "activation_checkpointing_type to every_layer or attention, or remove it."
+                "activation_checkpointing_type to every_layer, selective or attention, or "
+                "remove it."
             )
         return self

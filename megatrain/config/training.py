@@ -20,6 +20,9 @@ class TrainingConfig(Section):
     compile: bool = False
     """Run each block through `torch.compile`."""
 
+    float8: bool = False
+    """Do the products of the blocks' linear layers in 8 bits."""
+
     tf32: bool | None = None
     """Whether a GPU may round the operands of float32 products and convolutions to 10 bits.
     Default: torch's flags stay as the script left them."""

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from megatrain import ops
 from megatrain.config import Config
 from megatrain.data import Position, split_batch
-from megatrain.engine import hugging_face
+from megatrain.engine import hugging_face, operations
 from megatrain.engine.blueprint import Blueprint
 from megatrain.engine.loader import Loader, each_sample_once, geometry
 from megatrain.engine.numerics import set_torch_flags
@@ -86,9 +86,8 @@ class Engine:
         self.blueprint = Blueprint(self.model, loss)
         anatomy = Anatomy(self.model, blocks)
         replica = Replica(self.model, topology, config.optimizer)
-        # Deferred gradients would keep every bucket's sums whole, which stages 2 and 3 avoid.
-        may_defer = replica.stage < 2
-        layout = Layout.choose(anatomy, sizes, may_defer)
+        # Stages 2 and 3 put off only a few blocks' weight gradients, which gains too little.
+        layout = Layout.choose(anatomy, sizes, can_defer=replica.stage < 2)
         if shard is None and topology.tensor.size > 1:
             shard = hugging_face.own_plan(self.model)
         splits = tensor_parallel.apply_plan(
@@ -99,22 +98,23 @@ class Engine:
         self.optimizer.check(slot.record for slot in slots)
         replica.reducer.check(slot.record for slot in slots)
         self.feedback = replica.reducer.feedback
-        tuned = self._tuned_path(replica.sinks, dtype, may_defer, self.optimizer.backend == "apex")
+        teacher = Teacher(config.training.ema, self.model, slots, self.optimizer)
+        tuned = self._tuned_path(replica.buffers, dtype, self.optimizer.backend == "apex")
+        operations.note_weights(tuned, slots, config.training, topology)
         if topology.norm.size > 1:
             tuned.share_batch_statistics(replica.norm_total)
         stage = Stage(
-            anatomy,
-            layout,
-            self.device,
-            replica,
-            tuned,
-            sizes.activation_checkpointing_type,
-            sizes.activation_checkpointing_interval,
-            tensor_parallel.whole,
-            tensor_parallel.local,
-            _compiler(tuned, self.device) if config.training.compile else None,
+            anatomy=anatomy,
+            layout=layout,
+            device=self.device,
+            residency=replica,
+            tuned=tuned,
+            blocks=operations.block_runner(anatomy, tuned, config.training, topology),
+            recompute=sizes.activation_checkpointing_type,
+            recompute_interval=sizes.activation_checkpointing_interval,
+            whole=tensor_parallel.whole,
+            local=tensor_parallel.local,
         )
-        teacher = Teacher(config.training.ema, self.model, slots, self.optimizer)
         every = [*slots, *(slot.average for slot in slots if slot.average)]
         records = {id(p): s.record for s in every for p in (s.parameter, s.stand_in)}
         pipeline = Pipeline(stage, topology, records)
@@ -208,12 +208,6 @@ class Engine:
 
     def _address(self, *keys: object) -> tuple[object, ...]:
         return (self.config.trainer.seed, *keys)
-
-
-def _compiler(tuned: ops.TunedPath, device: torch.device) -> Callable[..., Any]:
-    from megatrain.ops.compiled import Compiler  # It takes seconds to import.
-
-    return Compiler(tuned, tensor_parallel.Sharded, device)
 
 
 def _with_precision(config: Config, device: torch.device) -> Config:

@@ -32,26 +32,41 @@ class StepResult:
     gradient_bytes_sent: int = 0
 
 
-def add_up(entries: Iterable[tuple[str, Any, float]]) -> dict[str, float]:
-    """Sum `value * weight` by name, with one trip to the device for all values.
+Entry = tuple[str, Any, float]
+"""A name, a value and its weight. A tensor of several elements adds to `name/0`, `name/1`..."""
 
-    A tensor of several elements adds to `name/0`, `name/1` and so on.
-    """
-    entries = list(entries)
-    on_device = [value for _, value, _ in entries if isinstance(value, Tensor) and not value.is_cpu]
-    with heartbeat.waiting:  # NCCL calls return at once: here a GPU waits for the other ranks.
-        flat = [value.double().flatten() for value in on_device]
-        fetched = iter(torch.cat(flat).cpu().split(list(map(len, flat))) if flat else ())
-    sums: dict[str, float] = defaultdict(float)
-    for name, value, weight in entries:
-        if isinstance(value, Tensor) and not value.is_cpu:
-            value = next(fetched)
-        if isinstance(value, Tensor) and value.numel() > 1:
-            for index, each in enumerate(value.tolist()):
-                sums[f"{name}/{index}"] += each * weight
-        else:
-            sums[name] += float(value) * weight
-    return sums
+
+class Figures:
+    """Values on their way to the host, in one copy. Work that is issued later does not delay it."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._entries = list(entries)
+        flat = [value.double().flatten() for _, value, _ in self._entries if _is_on_device(value)]
+        self._sizes = list(map(len, flat))
+        if flat:
+            self._copy = torch.cat(flat).to("cpu", non_blocking=True)
+            self._copied = torch.accelerator.current_stream(flat[0].device).record_event()
+
+    def add_up(self) -> dict[str, float]:
+        """The sum of `value * weight` for each name."""
+        if self._sizes:
+            with heartbeat.waiting:  # NCCL calls return at once: here a GPU waits for the others.
+                self._copied.synchronize()
+        fetched = iter(self._copy.split(self._sizes) if self._sizes else ())
+        sums: dict[str, float] = defaultdict(float)
+        for name, value, weight in self._entries:
+            if _is_on_device(value):
+                value = next(fetched)
+            if isinstance(value, Tensor) and value.numel() > 1:
+                for index, each in enumerate(value.tolist()):
+                    sums[f"{name}/{index}"] += each * weight
+            else:
+                sums[name] += float(value) * weight
+        return sums
+
+
+def _is_on_device(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_cpu
 
 
 def under(prefix: str, sums: Mapping[str, float]) -> dict[str, float]:

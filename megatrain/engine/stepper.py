@@ -1,8 +1,9 @@
 """One step: count the items, run the schedule, add up the figures, update the weights."""
 
+import dataclasses
 import functools
 import logging
-import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,15 +16,17 @@ from megatrain.data import MicroBatches
 from megatrain.engine import objective
 from megatrain.engine.ledger import Ledger
 from megatrain.engine.objective import Counts
-from megatrain.engine.results import StepResult, add_up, summary, under
+from megatrain.engine.results import Entry, Figures, StepResult, under
 from megatrain.engine.stages import stage_table
+from megatrain.engine.update import Updater
 from megatrain.engine.weights import Weights
-from megatrain.errors import NotFiniteError, UserError
+from megatrain.errors import UserError
 from megatrain.optim import Optimizer
 from megatrain.parallel import tensor as tensor_parallel
 from megatrain.parallel.data import Replica, StepFacts
 from megatrain.parallel.pipeline import MicroBatch, Pipeline
-from megatrain.topology import Pending
+
+_MOST_TRACED_STEPS = 64
 
 
 class Stepper:
@@ -45,6 +48,13 @@ class Stepper:
         self._teacher = weights.teacher
         self._topology, self._model = pipeline.topology, pipeline.stage.anatomy.model
         self._ledger = Ledger(self._topology.world)
+        self.updater = Updater(self._topology, self._ledger, replica, optimizer, weights)
+        # A replica that gave up a micro-batch would leave the others waiting in batch norm.
+        may_gain = pipeline.stage.layout.last > 0 or replica.gathers
+        self._may_replay = may_gain and self._topology.norm.size == 1
+        self._steps: Counter[str] = Counter()
+        self._misses: Counter[str] = Counter()
+        self._replays_after: Counter[str] = Counter()
         self._placed = self._topology.pipe.size == 1
         self._checked = False
         self._failure: str | None = None
@@ -57,6 +67,8 @@ class Stepper:
             )
         if self._teacher.is_shown and method in ("train_step", "save", "load"):
             raise UserError(f"{method} needs the model's own weights. Call it outside `averaged`.")
+        if method != "train_step":
+            self._replica.finish_sharing()
         return self._ledger.meet(method, entries or {})
 
     def train(self, step: MicroBatches, address: tuple[object, ...], number: int) -> StepResult:
@@ -65,27 +77,23 @@ class Stepper:
             return StepResult(0.0, 0.0, True, {}, self._optimizer.learning_rate, step.samples)
         if not self._checked:
             self._require_same_batches(step)
-        turns = self._scoring(step, counts, totals, address, self._optimizer.loss_scale)
+        optimizer = self._optimizer
+        turns = self._scoring(step, counts, totals, address, optimizer.loss_scale)
         self._place(turns)
-        reducer, optimizer = self._replica.reducer, self._optimizer
-        reducer.begin(
-            StepFacts(number, rng.derive(*address), optimizer.loss_scale, optimizer.rates)
-        )
-        self._run(turns, training=True)
-        unused = [
-            r for b in self._replica.buckets for r in b.records if r not in self._replica.used
-        ]
-        with timeline.span("optimizer", "gradient norm"):
-            entries: list[tuple[str, Any, float]] = [("norm", self._optimizer.squared_norm(), 1.0)]
-        entries += [("norm", reducer.hidden_overflow(), 1.0), ("sent", reducer.bytes_sent, 1.0)]
-        entries += [(f"unused/{record.name}", 1.0, 1.0) for record in unused if record.trainable]
-        with timeline.span("totals"):
-            sums = self._add_up(step, turns, counts, totals, entries)
+        facts = StepFacts(number, rng.derive(*address), optimizer.loss_scale, optimizer.rates)
+
+        def attempt(replay: bool) -> dict[str, float]:
+            self._replica.reducer.begin(facts)
+            return self._run(turns, "train_step", replay) | self.updater.unused()
+
+        idle = self._until_through("train_step", turns, attempt)
+        losses = [turn.result[0] for turn in turns if turn and turn.result]
         if not self._checked:
             self._checked = True
-            self._require_same_losses(turns)
-        with timeline.span("optimizer", "update"):
-            return self._update(sums, number, step.samples, max(totals.values()))
+            self._require_same_losses(losses)
+        entries, completed = self._entries(step, turns, counts), functools.partial(_weighed, totals)
+        result = self.updater.update(idle, entries, losses, completed, number)
+        return dataclasses.replace(result, samples=step.samples, count=max(totals.values()))
 
     def evaluate(
         self, method: str, step: MicroBatches, address: tuple[object, ...]
@@ -93,8 +101,10 @@ class Stepper:
         """Totals that add up over steps."""
         counts, totals = self._count_items(method, step)
         turns = self._scoring(step, counts, totals, address, 1.0)
-        self._run(turns, training=False)
-        sums = self._add_up(step, turns, counts, totals, [])
+        self._until_through(method, turns, functools.partial(self._run, turns, method))
+        sums = _weighed(
+            totals, self._ledger.add(Figures(self._entries(step, turns, counts)).add_up())
+        )
         return sums | {"samples": step.samples, "count": max(totals.values(), default=0.0)}
 
     def predict(
@@ -105,7 +115,7 @@ class Stepper:
             lambda batch=batch: function(self._model, self._inputs(batch)) for batch in step.batches
         ]
         turns = self._turns(step, calls, address)
-        self._run(turns, training=False)
+        self._run(turns, "predict", replay=False)
         topology, own = self._topology, {}
         if topology.tensor.rank == 0 and self._ends_pipeline:
             own = {j: turn.result for j, turn in zip(step.indices, turns, strict=False) if turn}
@@ -125,7 +135,8 @@ class Stepper:
         batches = zip(step.batches, step.sizes, strict=True)
         counts = [objective.counts_of(self._count, batch, size) for batch, size in batches]
         speaks = self._topology.pipe.rank == self._topology.tensor.rank == 0
-        own = add_up((f"count/{n}", v, 1.0) for each in counts for n, v in each.items() if speaks)
+        entries = ((f"count/{n}", v, 1.0) for each in counts for n, v in each.items() if speaks)
+        own = Figures(entries).add_up()
         return counts, under("count", self.meet(method, own))
 
     def _scoring(
@@ -190,16 +201,47 @@ class Stepper:
         ):
             yield
 
-    def _run(self, turns: list[MicroBatch | None], training: bool) -> None:
-        modes = [] if training else [(module, module.training) for module in self._model.modules()]
+    def _until_through(
+        self,
+        method: str,
+        turns: list[MicroBatch | None],
+        attempt: Callable[[bool], dict[str, float]],
+    ) -> dict[str, float]:
+        """Make an `attempt` as a replay if one is due; if not, or if it fails, in the general way.
+
+        Gives the ranks' totals of the entries of the attempt that got through.
+        """
+        self._steps[method] += 1
+        if self._may_replay and self._steps[method] > self._replays_after[method] + 1:
+            restore = self._pipeline.saved()
+            if "missed" not in (totals := self._totals(attempt(True))):
+                return totals
+            restore()
+            for turn in filter(None, turns):
+                turn.result, turn.logged = None, []
+            # A model whose path keeps changing must not pay for every step twice.
+            traced = min(2 ** self._misses[method], _MOST_TRACED_STEPS)
+            self._misses[method] += 1
+            self._replays_after[method] = self._steps[method] + traced - 2
+            logging.getLogger("megatrain").debug("The loss took a new path: its step runs again.")
+        return self._totals(attempt(False))
+
+    def _totals(self, entries: dict[str, float]) -> dict[str, float]:
+        with timeline.span("totals"):
+            return self._ledger.add(entries)
+
+    def _run(self, turns: list[MicroBatch | None], method: str, replay: bool) -> dict[str, float]:
+        """Gives an entry for the ledger if a micro-batch has left the path that was replayed."""
+        training = method == "train_step"
+        modes = [] if training else [(vars(m), m.training) for m in self._model.modules()]
         try:
             if training:
                 self._weights.follow_script()
             else:
                 self._model.eval()
             has_work = [turn is not None for turn in turns]
-            with self._replica.step(training, has_work), self._intercepting(training):
-                self._pipeline.run(turns, training)
+            with self._replica.step(training, has_work, replay), self._intercepting(training):
+                return {} if self._pipeline.run(turns, method, replay) else {"missed": 1.0}
         except BaseException as error:
             if self._topology.world_size > 1:
                 # The others wait for this rank somewhere in the step. They must fail, not hang.
@@ -207,56 +249,18 @@ class Stepper:
                 self._topology.close()
             raise
         finally:
-            for module, mode in modes:
-                module.training = mode
+            for attributes, mode in modes:
+                attributes["training"] = mode
 
-    def _add_up(
-        self,
-        step: MicroBatches,
-        turns: list[MicroBatch | None],
-        counts: list[Counts],
-        totals: Counts,
-        entries: list[Any],
-    ) -> dict[str, float]:
+    def _entries(
+        self, step: MicroBatches, turns: list[MicroBatch | None], counts: list[Counts]
+    ) -> list[Entry]:
+        entries: list[Entry] = []
         for turn, own, size in zip(turns, counts, step.sizes, strict=False):
             if turn and self._topology.tensor.rank == 0:
                 entries += objective.log_entries(turn.logged, own, size)
                 entries += objective.term_entries(turn.result[1] if turn.result else {}, own)
-        sums = self._ledger.add(add_up(entries))
-        return sums | objective.weight_entries(under("ran", sums), totals)
-
-    def _update(
-        self, sums: dict[str, float], number: int, samples: int, count: float
-    ) -> StepResult:
-        loss, metrics = summary(sums)
-        norm, topology = math.sqrt(sums.get("norm", 0.0)), self._topology
-        if not (math.isfinite(loss + norm) or self._optimizer.scales_loss):
-            raise NotFiniteError(
-                f"Step {number} is not finite: its loss is {loss}, and its gradient norm {norm}. "
-                "The weights are as they were before it. Lower the learning rate, check that "
-                f"`count` is 0 where nothing is labelled, or set trainer.skip_steps to [{number}]."
-            )
-        idle, twins = under("unused", sums), topology.data.size * topology.tensor.size
-        used = {r for r in self._weights.records if idle.get(r.name, 0) < twins * len(r.stages)}
-        if not any(record.trainable for record in used):
-            raise UserError(
-                "The loss has no gradient for any parameter. Look for a detach(), an item() or a "
-                "no_grad() on its way, and check that some parameters have requires_grad."
-            )
-        buckets, teacher = {bucket.shard: bucket for bucket in self._replica.buckets}, self._teacher
-        metrics |= {"ema_decay": teacher.decay} if teacher.exists else {}
-        sharing: list[Pending] = []
-        update = self._optimizer.step(
-            norm if math.isfinite(loss) else math.nan,
-            used,
-            lambda shard: sharing.extend((buckets[shard].share(), teacher.follow(buckets[shard]))),
-        )
-        Pending(sharing).wait()
-        metrics |= teacher.end_step(not update.skipped, topology)
-        self._replica.reducer.feedback.settle(() if update.skipped else used)
-        sent = round(sums.get("sent", 0) / topology.world_size)
-        outcome = update.grad_norm, update.skipped, metrics, update.learning_rate
-        return StepResult(loss, *outcome, samples, count, sent)
+        return entries
 
     def _require_same_batches(self, step: MicroBatches) -> None:
         topology = self._topology
@@ -271,7 +275,10 @@ class Stepper:
                     "whole batch on every rank (seed its generator), or use engine.loader."
                 )
 
-    def _require_same_losses(self, turns: list[MicroBatch | None]) -> None:
-        losses = [turn.result[0] for turn in turns if turn and turn.result]
+    def _require_same_losses(self, losses: list[Tensor]) -> None:
         if losses and self._topology.tensor.size > 1:
             tensor_parallel.check_replicas({"the loss": torch.stack(losses)}, self._topology.tensor)
+
+
+def _weighed(totals: Counts, sums: dict[str, float]) -> dict[str, float]:
+    return sums | objective.weight_entries(under("ran", sums), totals)

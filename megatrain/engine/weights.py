@@ -1,5 +1,6 @@
 """Which weights this rank holds, in which buckets, and their whole values by name."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -54,6 +55,7 @@ class Weights:
         self._anatomy, self._layout = pipeline.stage.anatomy, pipeline.stage.layout
         self._slots, self.records = list(slots), [slot.record for slot in slots]
         self.extra_state = ExtraState(self._anatomy.model, self._topology, self._stage_that_counts)
+        self._is_loose = {slot: blocks == {None} for slot, blocks in slots.items()}
         self._storages: dict[Slot, int] = {}
         self._state_names = list(self._anatomy.model.state_dict(keep_vars=True))
         for slot, blocks in slots.items():
@@ -88,6 +90,10 @@ class Weights:
         wide = torch.promote_types(dtype, torch.float32)
         for buffer in self._anatomy.model.buffers():
             buffer.data = buffer.to(topology.device, wide if buffer.is_floating_point() else None)
+        after_blocks = itertools.takewhile(lambda slot: self._is_loose[slot], reversed(self._slots))
+        replica.note_head({slot.record for slot in after_blocks}, len(self._anatomy.blocks) - 1)
+        if (compiler := self._pipeline.stage.blocks.compiler) is not None:
+            compiler.note_weights([slot.parameter for slot in self._storages])
         values.fill_buffers(list(self._buffer_pieces(unique=False)))
         self.teacher.buffers.take_the_students()
         self._connect_copies()
@@ -135,8 +141,10 @@ class Weights:
                     f"{slot.record} was frozen when the engine was made, so it cannot be trained. "
                     "Make the engine first and freeze it afterwards; it can then be unfrozen."
                 )
-            parameter.requires_grad = slot.stand_in.requires_grad = trains
-            parameter.grad = None  # From a backward pass of the script's own.
+            if parameter.requires_grad != slot.stand_in.requires_grad:
+                parameter.requires_grad = slot.stand_in.requires_grad = trains
+            if parameter.grad is not None:  # From a backward pass of the script's own.
+                parameter.grad = None
 
     def pieces(self, unique: bool) -> Iterator[Piece]:
         """Live master weights and persistent buffers. With `unique`, each is on just one rank."""

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.models.packing import PackedAttention, positions_within, to_rows
+from megatrain.ops.attention import Packing
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,8 @@ class Layer(nn.Module):
         self.output_norm = nn.LayerNorm(width, shape.layer_norm_eps)
         self.dropout = nn.Dropout(shape.hidden_dropout_prob)
 
-    def forward(self, hidden: Tensor, lengths: Sequence[int]) -> Tensor:
-        attended = self.attention_out(self.attention(self.qkv(hidden), lengths))
+    def forward(self, hidden: Tensor, packing: Packing) -> Tensor:
+        attended = self.attention_out(self.attention(self.qkv(hidden), packing))
         hidden = self.attention_norm(hidden + self.dropout(attended))
         return self.output_norm(hidden + self.dropout(self.down(F.gelu(self.up(hidden)))))
 
@@ -94,8 +95,9 @@ class Bert(nn.Module):
 
     def forward(self, tokens: Tokens) -> Tensor:
         hidden = self.embeddings(tokens.ids, tokens.positions, tokens.segments)
+        packing = Packing.of(tokens.lengths, hidden.device)
         for layer in self.layers:
-            hidden = layer(hidden, tokens.lengths)
+            hidden = layer(hidden, packing)
         return hidden
 
 

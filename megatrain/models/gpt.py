@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from megatrain.models.packing import PackedAttention
-
-_FEWEST_LOGITS = 2**23
+from megatrain.ops.attention import Packing
 
 
 @dataclass(frozen=True)
@@ -100,8 +98,8 @@ class Layer(nn.Module):
         self.down = nn.Linear(inner, width, biased)
         self.dropout = nn.Dropout(shape.resid_pdrop)
 
-    def forward(self, hidden: Tensor, lengths: Sequence[int], turns: Tensor | None) -> Tensor:
-        attended = self.attention(self.qkv(self.attention_norm(hidden)), lengths, turns)
+    def forward(self, hidden: Tensor, packing: Packing | int, turns: Tensor | None) -> Tensor:
+        attended = self.attention(self.qkv(self.attention_norm(hidden)), packing, turns)
         hidden = hidden + self.dropout(self.attention_out(attended))
         inner = self.up(self.mlp_norm(hidden))
         if self.gated:
@@ -114,24 +112,9 @@ class Layer(nn.Module):
 
 class Head(nn.Linear):
     def forward(self, input: Tensor, labels: Tensor | None = None) -> Tensor:
-        """The logits; or with `labels` their mean cross-entropy, a slice of the tokens at a time.
-
-        Backward computes each slice's logits again, so that no more than one is ever held.
-        """
-        if labels is None:
-            return F.linear(input, self.weight)
-        rows = max(_FEWEST_LOGITS // self.out_features, self.in_features // 2)
-        if len(labels) <= rows:
-            return self._entropy(input, labels) / len(labels)
-        slices = -(-len(labels) // rows)
-        sums = [
-            checkpoint(self._entropy, *pair, use_reentrant=False, preserve_rng_state=False)
-            for pair in zip(input.chunk(slices), labels.chunk(slices), strict=True)
-        ]
-        return torch.stack(sums).sum() / len(labels)
-
-    def _entropy(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(F.linear(hidden, self.weight), labels, reduction="sum")
+        """The logits; or with `labels` their mean cross-entropy."""
+        logits = F.linear(input, self.weight)
+        return logits if labels is None else F.cross_entropy(logits, labels)
 
 
 class Gpt(nn.Module):
@@ -159,8 +142,11 @@ class Gpt(nn.Module):
         else:
             hidden = hidden + self.position_embeddings(text.positions)
         hidden = self.dropout(hidden)
+        # Rows of one length, as in training without documents, suit a GPU's fastest kernel.
+        are_rows = labels is not None and len(set(text.lengths)) == 1
+        packing = len(text.lengths) if are_rows else Packing.of(text.lengths, hidden.device)
         for layer in self.layers:
-            hidden = layer(hidden, text.lengths, turns)
+            hidden = layer(hidden, packing, turns)
         return self.head(self.norm(hidden[-1:] if labels is None else hidden), labels)
 
 

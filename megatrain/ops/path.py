@@ -1,34 +1,50 @@
-"""Sends a model's calls of torch functions to the tuned kernels."""
+"""Brings a model's calls of torch's functions to the tuned operations.
+
+A function mode sees every call, and taxes every call. So a layer that is known gets its operation
+as its `forward`, and a block that needs nothing else can run outside the mode.
+"""
 
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.graph import _engine_run_backward
+from torch._C import DisableTorchFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from megatrain.ops import batch_norm, dropout, precision, products
-from megatrain.ops.layers import BackwardPass, Embedding, Linear, Sink
+from megatrain.ops import batch_norm, dropout, float8, kept, logits, loss, precision, products
+from megatrain.ops.gradients import BackwardPass, GradientBuffer
+from megatrain.ops.linear import Embedding, linear
 
 _PLAIN = (Tensor, nn.Parameter)
+_is_autocasting = torch._C._is_any_autocast_enabled
+_is_transforming = torch._C._are_functorch_transforms_active
+_is_being_compiled = torch.compiler.is_dynamo_compiling
+# Fewer logits than this take too little memory to be worth computing in slices.
+FEWEST_LOGITS = 2**23
 
 
 class TunedPath(TorchFunctionMode):
-    """`sinks` is keyed by parameters' ids. `may_defer` lets a schedule split backward in two."""
+    """`buffers` is keyed by parameters' ids, as is `eight_bit`, the weights of float8 layers.
+
+    `changes` counts the calls that went another way than they would have outside the mode.
+    """
 
     def __init__(
-        self, sinks: Mapping[int, Sink], dtype: torch.dtype, may_defer: bool, apex: bool = False
+        self, buffers: Mapping[int, GradientBuffer], dtype: torch.dtype, apex: bool = False
     ) -> None:
         super().__init__()
-        self.may_defer = may_defer
-        self._sinks, self._dtype = sinks, dtype
-        self._backward = BackwardPass()
+        self.buffers, self.backward = buffers, BackwardPass()
+        self.eight_bit: set[int] = set()
+        self.softmax: Callable[..., Tensor] = loss.softmax
+        self.changes = 0
+        self._dtype = dtype
+        self._classes: dict[int, int] = {}
         self._recompute_attention = False
         self._kernels: dict[Any, Callable[..., Any]] = {
             F.linear: self._linear,
@@ -50,41 +66,43 @@ class TunedPath(TorchFunctionMode):
         kwargs = kwargs or {}
         kernel = self._kernels.get(func)
         if kernel is not None and (result := kernel(*args, **kwargs)) is not None:
+            self.changes += 1
             return result
-        if func in self._mixed:
+        if func in self._mixed and precision.changes(func, self._dtype, args, kwargs):
+            self.changes += 1
             return precision.call(func, self._dtype, args, kwargs)
         return func(*args, **kwargs)
 
+    def linear(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """`F.linear` on the tuned path, inside the mode or outside it."""
+        if type(input) is Tensor and type(weight) is nn.Parameter:
+            with DisableTorchFunction():
+                if (result := self._linear(input, weight, bias)) is not None:
+                    return result
+        return F.linear(input, weight, bias)
+
+    def without_mode(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call `function` outside this mode, unless another has been entered on top of it."""
+        top = torch._C._pop_torch_function_stack()
+        if top is not self:
+            torch._C._push_on_torch_function_stack(top)
+            return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            torch._C._push_on_torch_function_stack(self)
+
+    @property
+    def watches_attention(self) -> bool:
+        return self._recompute_attention or kept.results is not None
+
+    def note_heads(self, weights: Iterable[tuple[Tensor, Sequence[int]]]) -> None:
+        """Of the weights outside the blocks, with their whole shapes: a head widens its input."""
+        self._classes = {id(w): s[0] for w, s in weights if len(s) == 2 and s[0] > s[1]}
+
     def share_batch_statistics(self, total: Callable[[], batch_norm.Total | None]) -> None:
         """From now on batch norm asks `total` how to add up over ranks; None means not at all."""
-        self._kernels[F.batch_norm] = functools.partial(_shared_batch_norm, total)
-
-    def backward(
-        self, outputs: Sequence[Tensor], gradients: Sequence[Tensor], defer: bool
-    ) -> list[Callable[[], None]]:
-        """With `defer`, give back the work on linear layers' weight gradients, undone."""
-        roots = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
-        deferred: list[Callable[[], None]] = []
-        self._backward.running, self._backward.deferred = True, deferred if defer else None
-        try:
-            if roots:
-                # torch.autograd.backward would leave this mode, which recomputed code needs.
-                # One thread keeps one order of nodes, and so of collectives, on a GPU too.
-                with torch.autograd.set_multithreading_enabled(False):
-                    _engine_run_backward(
-                        *zip(*roots, strict=True), False, False, (),
-                        allow_unreachable=True, accumulate_grad=True,
-                    )  # fmt: skip
-        finally:
-            self._backward.running, self._backward.deferred = False, None
-            self._backward.waiting.clear()
-        return deferred
-
-    def add_weight_gradient(self, weight: Tensor, gradient: Tensor, rows: Tensor) -> None:
-        """For compiled code, which may use its buffers again before deferred work reads them."""
-        if weight.requires_grad and self._backward.running:
-            copy = Tensor.clone if self._backward.deferred is not None else Tensor.detach
-            self._backward.add_later(self._sinks[id(weight)], copy(gradient), copy(rows))
+        self._kernels[F.batch_norm] = functools.partial(self._shared_batch_norm, total)
 
     def in_compiled_code(self, func: Any) -> Any:
         """What a compiled graph, which runs outside this mode, calls in place of `func`."""
@@ -94,15 +112,6 @@ class TunedPath(TorchFunctionMode):
 
         return mixed if func in self._mixed else func
 
-    def after_gradients(self, work: Callable[[], None]) -> None:
-        """Do `work` once the weight gradients that backward has passed so far really exist."""
-        self._backward.later(work)
-
-    @torch.no_grad()
-    def run_deferred(self, deferred: list[Callable[[], None]]) -> None:
-        while deferred:
-            deferred.pop(0)()
-
     @contextmanager
     def recomputing_attention(self, recompute: bool) -> Iterator[None]:
         self._recompute_attention = recompute
@@ -111,30 +120,47 @@ class TunedPath(TorchFunctionMode):
         finally:
             self._recompute_attention = False
 
-    def _sink(self, weight: Tensor | None) -> Sink | None:
-        # A user's hook on a weight must see its gradient.
-        return None if weight is None or weight._backward_hooks else self._sinks.get(id(weight))
+    def _buffer(self, weight: Tensor) -> GradientBuffer | None:
+        return None if weight._backward_hooks else self.buffers.get(id(weight))
 
     # Each kernel gives None to leave a call to torch.
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        sinks = self._sink(weight), self._sink(bias)
-        if not (weight.dim() == 2 and input.dim() and _is_ordinary(input)):
+        # This runs for every layer of every micro-batch, so the usual case takes few calls.
+        key, dtype = id(weight), weight.dtype
+        if not _is_dense(input):
             return None
-        count = input.shape[:-1].numel()
-        if not ((sinks[0] and _learns(weight)) or products.is_faster(count, weight, input, bias)):
+        if key in self.eight_bit and input.numel():
+            return float8.linear(input.to(dtype), weight, bias)
+        if weight.ndim != 2 or input.ndim < 2 or _is_autocasting():
             return None
-        if bias is not None and (bias.dim() != 1 or bias.dtype != weight.dtype):
+        if bias is not None and (bias.ndim != 1 or bias.dtype is not dtype):
             return None
-        if input.dtype != weight.dtype:
+        if input.dtype is not dtype:
             if not self._mixed or input.dtype != torch.float32:
                 return None
-            input = input.to(weight.dtype)
-        if input.dim() == 2:
-            return Linear.apply(input, weight, bias, sinks, self._backward)
-        rows = input.reshape(count, input.shape[-1])
-        output = Linear.apply(rows, weight, bias, sinks, self._backward)
-        return output.view(*input.shape[:-1], len(weight))
+            input = input.to(dtype)
+        # A user's hook on a weight must see its gradient.
+        buffer = None if weight._backward_hooks else self.buffers.get(key)
+        buffers = buffer, None if bias is None else self._buffer(bias)
+        if key in self._classes and self._is_large_head(input, self._classes[key]):
+            head = loss.Head(weight, bias, self._classes[key], buffer, self.backward, self.softmax)
+            return logits.Logits.of(input, head, functools.partial(self._plain_head, head, buffers))
+        if (
+            (buffer and weight.requires_grad and torch.is_grad_enabled())
+            or kept.results is not None
+            or (weight.is_cpu and _needs_other_product(input, weight, bias))
+        ):
+            return linear(input, weight, bias, buffers, self.backward)
+        return None
+
+    @staticmethod
+    def _is_large_head(input: Tensor, classes: int) -> bool:
+        return logits.unread is not None and input.shape[:-1].numel() * classes >= FEWEST_LOGITS
+
+    def _plain_head(self, head: loss.Head, buffers: Any, input: Tensor) -> Tensor:
+        with DisableTorchFunction(), torch.autocast(input.device.type, enabled=False):
+            return linear(input, head.weight, head.bias, buffers, self.backward)
 
     def _embedding(
         self,
@@ -146,15 +172,16 @@ class TunedPath(TorchFunctionMode):
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
     ) -> Tensor | None:
-        sink = self._sink(weight)
+        buffer = self._buffer(weight)
         if (
-            not sink
+            not buffer
             or max_norm is not None
             or scale_grad_by_freq
-            or not (_learns(weight) and _is_ordinary(input))
+            or not (_learns(weight) and _is_dense(input))
+            or _is_autocasting()
         ):
             return None
-        return Embedding.apply(input, weight, padding_idx, sink, self._backward)
+        return Embedding.apply(input, weight, padding_idx, buffer, self.backward)
 
     def _dropout(
         self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
@@ -165,39 +192,43 @@ class TunedPath(TorchFunctionMode):
 
     def _attention(self, *args: Any, **kwargs: Any) -> Tensor | None:
         rate = kwargs.get("dropout_p", args[4] if len(args) > 4 else 0.0)
-        tuned = dropout.resolves(rate) and _is_dense_on_cpu(args[0] if args else kwargs["query"])
+        query = args[0] if args else kwargs["query"]
+        tuned = dropout.resolves(rate) and _is_dense_on_cpu(query)
         kernel: Any = dropout.attention if tuned else F.scaled_dot_product_attention
 
         def attend(*args: Any) -> Tensor:
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 if self._mixed:
                     return precision.call(kernel, self._dtype, args, kwargs)
                 return kernel(*args, **kwargs)
 
         if self._recompute_attention:
             # It replays a GPU's random draws only if a positional argument lies on that GPU.
-            query = args[0] if args else kwargs["query"]
             return checkpoint(lambda _, *rest: attend(*rest), query, *args, use_reentrant=False)
+        # With dropout it runs again, or the draws after it would not be those of the first run.
+        if kept.results is not None and not rate:
+            return kept.results.with_graph(lambda: attend(*args))
         return attend(*args) if tuned else None
 
-
-def _shared_batch_norm(
-    total: Callable[[], batch_norm.Total | None],
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Tensor | None:
-    if not training or (add_up := total()) is None:
-        return None
-    if getattr(input, "is_absent", False):
-        return input.clone()  # In a trace. torch would refuse one sample, which may do here.
-    state = running_mean, running_var, weight, bias
-    return batch_norm.synchronised(add_up, input, *state, momentum, eps)
+    def _shared_batch_norm(
+        self,
+        total: Callable[[], batch_norm.Total | None],
+        input: Tensor,
+        running_mean: Tensor | None,
+        running_var: Tensor | None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        training: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+    ) -> Tensor | None:
+        self.changes += 1  # Even if this micro-batch has no other to share with.
+        if not training or (add_up := total()) is None:
+            return None
+        if getattr(input, "is_absent", False):
+            return input.clone()  # In a trace. torch would refuse one sample, which may do here.
+        state = running_mean, running_var, weight, bias
+        return batch_norm.synchronised(add_up, input, *state, momentum, eps)
 
 
 def _apex_layer_norm(
@@ -207,7 +238,7 @@ def _apex_layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor | None:
-    # The kernel takes raw pointers, which a trace's absent values lack.
+    # The kernel takes raw pointers, which a trace's placeholders lack.
     if weight is None or bias is None or input.is_cpu or torch._C._len_torch_dispatch_stack():
         return None
     if input.dtype != weight.dtype or not {type(input), type(weight)} <= set(_PLAIN):
@@ -224,14 +255,17 @@ def _learns(weight: Tensor) -> bool:
     return weight.requires_grad and torch.is_grad_enabled()
 
 
-def _is_ordinary(input: Tensor) -> bool:
+def _needs_other_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    is_native = precision.product_dtype(weight.dtype, True) == weight.dtype
+    return products.is_faster(input, weight, bias) or not is_native
+
+
+def _is_dense(input: Tensor) -> bool:
+    """The compiler's stand-ins for tensors are subclasses, unless it is reading this very code."""
     return (
         type(input) in _PLAIN
-        and input.layout == torch.strided
-        and not input.is_nested
-        and not torch.is_autocast_enabled(input.device.type)
-        and not torch._C._are_functorch_transforms_active()
-        and not torch.compiler.is_compiling()
+        and input.layout is torch.strided
+        and not (input.is_nested or _is_transforming() or _is_being_compiled())
     )
 
 

@@ -40,21 +40,39 @@ def widens_products(device: torch.device) -> bool:
     return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def call(func: Callable[..., Any], half: torch.dtype, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call a norm, a loss or a product. Buffers stay float32, so operands may be mixed."""
+def changes(func: Callable[..., Any], half: torch.dtype, args: Any, kwargs: Any) -> bool:
+    """Whether `call` would do anything that the function itself does not."""
     operands = [a for a in _flat((*args, *kwargs.values())) if _is_float(a)]
     dtypes = {operand.dtype for operand in operands}
     if half not in dtypes or not dtypes <= {half, torch.float32}:
+        return False
+    if len(dtypes) > 1 or func in LOSSES or (func is F.layer_norm and operands[0].is_cpu):
+        return True
+    return func not in NORMS and product_dtype(half, operands[0].is_cpu) != half
+
+
+def call(func: Callable[..., Any], half: torch.dtype, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call a norm, a loss or a product. Buffers stay float32, so operands may be mixed."""
+    if not changes(func, half, args, kwargs):
         return func(*args, **kwargs)
-    if func in NORMS or func in LOSSES:
-        dtype = half if func in NORMS and len(dtypes) == 1 else torch.float32
-    else:
-        dtype = product_dtype(half, operands[0].is_cpu)
+    first = next(filter(_is_float, _flat((*args, *kwargs.values()))))
+    wide = func in NORMS or func in LOSSES
+    dtype = torch.float32 if wide else product_dtype(half, first.is_cpu)
+    # These take a 16-bit input beside float32 weights, and a cast would double its size. With
+    # 16-bit weights, the CPU's layer norm would add up their gradients in 16 bits.
+    takes_mixed = func is (F.layer_norm if first.is_cpu else F.batch_norm)
+    spared = first if takes_mixed and first.dtype == half else None
+    takes_mask = func in (F.scaled_dot_product_attention, torch.baddbmm, Tensor.baddbmm)
 
     def cast(value: Any) -> Any:
         if isinstance(value, list | tuple) and any(map(_is_float, value)):
             return [cast(item) for item in value]
-        return value.to(dtype) if _is_float(value) else value
+        if not _is_float(value) or value is spared:
+            return value
+        if takes_mask and value.dtype.itemsize > dtype.itemsize:
+            # A mask's float32 minimum must not become -inf: a row of those would give NaN.
+            value = torch.where(value.isneginf(), value, value.clamp_min(torch.finfo(dtype).min))
+        return value.to(dtype)
 
     result = func(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
     return result if func in LOSSES else result.to(half)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megatrain.ops.precision import HALF, widens_products
+from megatrain.ops.precision import HALF, product_dtype, widens_products
 
 _FEWEST_ROWS, _FEWEST_WEIGHTS = 24, 2**15
 _PLAIN = (Tensor, nn.Parameter)
@@ -31,34 +31,50 @@ def has_faster_library() -> bool:
     return torch.backends.mkldnn.is_available()
 
 
-def is_faster(rows: int, weight: Tensor, *others: Tensor | None) -> bool:
-    """Whether a product of `rows` rows with `weight` goes to oneDNN."""
+def is_faster(input: Tensor, weight: Tensor, other: Tensor | None = None) -> bool:
+    """Whether a product of `input`'s rows with `weight` goes to oneDNN."""
     return (
-        has_faster_library()
-        and rows >= _FEWEST_ROWS
-        and weight.numel() >= _FEWEST_WEIGHTS
+        weight.numel() >= _FEWEST_WEIGHTS
+        and has_faster_library()
+        and input.shape[:-1].numel() >= _FEWEST_ROWS
         and (weight.is_contiguous() or weight.t().is_contiguous())
-        and all(t is None or _is_plain(t) for t in (weight, *others))
+        and all(t is None or _is_plain(t) for t in (input, weight, other))
         and torch._C._get_mkldnn_enabled()
         and not torch._C._len_torch_dispatch_stack()
     )
 
 
-def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if torch.is_grad_enabled() or not is_faster(len(rows), weight, rows, bias):
-        return F.linear(rows, weight, bias)
-    return _onednn(rows, weight, None if bias is None else bias.contiguous())
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`. The result is no view, so that an autograd function may give it."""
+    if weight.is_cpu and (weight.dtype in HALF or weight.numel() >= _FEWEST_WEIGHTS):
+        if (dtype := product_dtype(weight.dtype, True)) != weight.dtype:
+            wide = None if bias is None else bias.to(dtype)
+            return linear(input.to(dtype), weight.to(dtype), wide).to(weight.dtype)
+        if is_faster(input, weight, bias) and not torch.is_grad_enabled():
+            return _onednn(input, weight, None if bias is None else bias.contiguous())
+    if bias is None or torch.is_grad_enabled():
+        return F.linear(input, weight, bias)
+    return F.linear(input, weight, bias).detach()
 
 
-def add_weight_gradient(total: Tensor, empty: bool, gradient: Tensor, rows: Tensor) -> None:
-    """`total += gradient.T @ rows`. What an `empty` total holds is ignored."""
-    left, beta = gradient.t(), 0 if empty else 1
+def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
+    """`gradient @ weight`."""
+    if weight.is_cpu and (weight.dtype in HALF or weight.numel() >= _FEWEST_WEIGHTS):
+        return linear(gradient, weight.t())
+    return gradient.matmul(weight)
+
+
+def add_weight_gradient(total: Tensor, empty: bool, gradient: Tensor, input: Tensor) -> None:
+    """`total += gradient.T @ input`, over all their rows. An `empty` total's values are ignored."""
+    left, rows, beta = gradient.flatten(0, -2).t(), input.flatten(0, -2), 0 if empty else 1
+    if left.dtype in HALF and product_dtype(left.dtype, left.is_cpu) != left.dtype:
+        left, rows = left.to(total.dtype), rows.to(total.dtype)
     if left.dtype in HALF and widens_products(total.device):
         # Not torch.addmm, whose operands the tuned path would cast to one dtype.
         torch.ops.aten.addmm.dtype_out(total, left, rows, total.dtype, beta=beta, out=total)
     elif left.dtype in HALF:
         (total.copy_ if empty else total.add_)(left @ rows)
-    elif is_faster(len(rows), total, gradient, rows):
+    elif total.is_cpu and is_faster(rows, total, left):
         (total.copy_ if empty else total.add_)(_onednn(left, rows.contiguous().t(), None))
     else:
         total.addmm_(left, rows, beta=beta)

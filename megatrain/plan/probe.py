@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from megatrain import averaging, trees
 from megatrain.engine import objective
 from megatrain.hollow import untouched
-from megatrain.ops import TunedPath
+from megatrain.ops import TunedPath, logits
 from megatrain.parallel import tensor as tensor_parallel
 from megatrain.parallel.pipeline.anatomy import Anatomy, Run, Unit
 from megatrain.plan.counting import Counting, PretendedGroup
@@ -89,10 +89,12 @@ class Probe:
                 module._buffers[name] = real.to(device)
         wide = torch.promote_types(dtype, torch.float32)
         self._sums = {id(p): self._filled(p.shape, p).to(wide) for p in self.records}
-        sinks = {key: functools.partial(self._sink, key) for key in self._sums}
-        self.path = _Path(sinks, dtype, may_defer=True)
+        buffers = {key: functools.partial(self._buffer, key) for key in self._sums}
+        self.path = _Path(buffers, dtype)
         self.path.on_gpu = hollow
         self.anatomy = Anatomy(self.model, job.blocks)
+        loose = (p for p, r in self.records.items() if self.anatomy.block_of(r.name) is None)
+        self.path.note_heads((each, self.records[each].shape) for each in loose)
         self.weights: dict[int, set[Tensor]] = defaultdict(set)
 
     def run(self, batch: Any, recompute_attention: bool, counted: bool) -> Tally:
@@ -100,7 +102,11 @@ class Probe:
         counting = Counting(self.hollow) if counted else None
         run = _Sectioned(self, counting)
         with counting or nullcontext(), self.anatomy.intercepted(), self.path, torch.enable_grad():
-            with run.active(), self.path.recomputing_attention(recompute_attention):
+            with (
+                run.active(),
+                self.path.recomputing_attention(recompute_attention),
+                logits.allowed(),
+            ):
                 with averaging.offered(
                     nullcontext
                 ):  # A teacher's pass costs what its student's does.
@@ -108,15 +114,15 @@ class Probe:
                 loss: Any = sum(objective.terms_of(terms, {"": 1}).values())
                 loss = tensor_parallel.whole(loss)
             run.enter(AFTER, BACKWARD)
-            deferred = self.path.backward([loss], [torch.ones_like(loss)], defer=True)
+            deferred = self.path.backward.run([loss], [torch.ones_like(loss)], defer=True)
             del loss, terms
             run.enter(AFTER, WEIGHT)
-            self.path.run_deferred(deferred)
+            self.path.backward.finish(deferred)
             run.enter(AFTER, WEIGHT)
         self.model.zero_grad()
         return run.tally
 
-    def _sink(self, key: int) -> tuple[Tensor, bool]:
+    def _buffer(self, key: int) -> tuple[Tensor, bool]:
         return self._sums[key], False
 
     def _filled(self, shape: Any, like: Tensor) -> Tensor:
@@ -182,6 +188,6 @@ class _Sectioned(Run):
     def _arrival(self, part: int) -> Callable[[Tensor], None]:
         def arrived(gradient: Tensor) -> None:
             self.enter(part, BACKWARD)
-            self._probe.path.after_gradients(lambda: self.enter(part, WEIGHT))
+            self._probe.path.backward.later(lambda: self.enter(part, WEIGHT))
 
         return arrived

@@ -25,6 +25,12 @@ _GATHER_OPTIONS, _SCATTER_OPTIONS = AllgatherOptions(), dist.ReduceScatterOption
 _GATHER_OPTIONS.asyncOp = _SCATTER_OPTIONS.asyncOp = True  # type: ignore[attr-defined]
 # Tensors of other types are sent as bytes, since NCCL lacks some.
 _SENT_AS_THEY_ARE = {torch.bfloat16, torch.float16, torch.float32, torch.int64, torch.uint8}
+_COMMUTING: dict[Any, Callable[..., Tensor]] = {
+    dist.ReduceOp.SUM: torch.add,
+    dist.ReduceOp.MAX: torch.maximum,
+    dist.ReduceOp.MIN: torch.minimum,
+}
+_TAG_OF_SWAPS = 16
 
 MAX_MESSAGE_BYTES = 2**36
 
@@ -33,11 +39,11 @@ class Pending:
     """Communication under way, and what remains to do once it has arrived."""
 
     def __init__(self, works: Sequence[Any] = (), then: Callable[[], object] | None = None) -> None:
-        self._works, self._then = works, then
+        self.works, self._then = works, then
 
     def wait(self) -> None:
-        works, then = self._works, self._then
-        self._works, self._then = (), None
+        works, then = self.works, self._then
+        self.works, self._then = (), None
         if works:
             with heartbeat.waiting, timeline.span("network"):
                 for work in works:
@@ -105,7 +111,19 @@ class Group:
         return self._alone or not tensor.numel() or getattr(tensor, "is_absent", False)
 
     def start_all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Pending:
-        return Pending() if self._idle(tensor) else Pending([self._reduce(tensor, op, True)])
+        if self._idle(tensor):
+            return Pending()
+        if self.size == 2 and tensor.is_cpu and op in _COMMUTING:
+            return self._start_swap(tensor, _COMMUTING[op])
+        return Pending([self._reduce(tensor, op, True)])
+
+    def _start_swap(self, tensor: Tensor, combine: Callable[..., Tensor]) -> Pending:
+        """For two ranks, one swap costs a fraction of gloo's ring, and gives both the same bits."""
+        own, theirs, peer = tensor.data, torch.empty_like(tensor), 1 - self.rank
+        self.bytes_sent += tensor.nbytes
+        tag = self._tag + _TAG_OF_SWAPS
+        works = self.host_handle.recv([theirs], peer, tag), self.host_handle.send([own], peer, tag)
+        return Pending(works, lambda: combine(own, theirs, out=own))
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         """Reduce a contiguous tensor in place, and return it.

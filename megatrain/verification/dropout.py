@@ -46,6 +46,10 @@ class NoDropout(TorchFunctionMode):
 class TunedPathWithoutDropout(NoDropout, TunedPath):
     _go_on = TunedPath.__torch_function__
 
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.changes += self.drops(func, args, kwargs or {})
+        return super().__torch_function__(func, types, args, kwargs)
+
     def in_compiled_code(self, func: Any) -> Any:
         usual = super().in_compiled_code(func)
 

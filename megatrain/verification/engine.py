@@ -72,6 +72,7 @@ class VerifyingEngine(Engine):
             model, config, options = _trimmed(model, config, options, self.keep_blocks)
         whole = copy.deepcopy(model) if isinstance(model, nn.Module) else None
         super().__init__(model, loss, config, **options)
+        self._stepper.updater.runs_ahead = False  # The gradients are read before the update.
         sizes, precision = self.config.topology, str(self.config.training.precision)
         self.report = Report(
             f"Tensor {sizes.model_parallel_size} x pipeline {sizes.pipe_parallel_size} x data "

@@ -87,6 +87,8 @@ def trained_without_nccl(settings):
         {"data": 2},
         {"data": 3, "zero": 3},
         {"tensor": 2, "sequence_parallel": True},
+        {"pipe": 2, "pipe_schedule": "1f1b"},
+        {"pipe": 2, "pipe_schedule": "zero_bubble_v"},
     ],
     ids=str,
 )

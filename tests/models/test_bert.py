@@ -73,7 +73,7 @@ def test_equal_lengths_take_one_unmasked_attention_call_a_layer(training, rate):
     with patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as f:
         Bert(SHAPE).train(training)(inputs((7, 7, 7))[0])
     calls = [(call.args[0].shape, call.kwargs) for call in f.call_args_list]
-    options = {"dropout_p": rate, "is_causal": False, "enable_gqa": False}
+    options = {"attn_mask": None, "dropout_p": rate, "is_causal": False, "enable_gqa": False}
     assert calls == [((3, 4, 7, 4), options)] * SHAPE.num_hidden_layers
 
 

@@ -10,7 +10,7 @@ from megatrain.ops import TunedPath, dropout, products
 
 
 def tuned(dtype=torch.float64):
-    return TunedPath({}, dtype, may_defer=True)
+    return TunedPath({}, dtype)
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
@@ -54,11 +54,11 @@ def test_attention_without_its_dropout_is_torchs(options, monkeypatch):
 def test_deferred_weight_gradients_reach_the_sink_only_when_run():
     weight = torch.nn.Parameter(torch.randn(3, 4, dtype=torch.float64))
     total, rows = torch.ones_like(weight), torch.randn(2, 5, 4, dtype=torch.float64)
-    with TunedPath({id(weight): lambda: (total, False)}, torch.float64, may_defer=True) as path:
+    with TunedPath({id(weight): lambda: (total, False)}, torch.float64) as path:
         result = F.linear(rows, weight)
-        deferred = path.backward([result], [torch.ones_like(result)], defer=True)
+        deferred = path.backward.run([result], [torch.ones_like(result)], defer=True)
     assert weight.grad is None and torch.equal(total, torch.ones_like(total))
-    path.run_deferred(deferred)
+    path.backward.finish(deferred)
     torch.testing.assert_close(total, 1 + rows.sum((0, 1)).expand(3, 4))
 
 
@@ -96,8 +96,8 @@ def test_onednn_gives_torchs_products(mode, monkeypatch):
 
     leaves = [each for each in (rows, layer.weight, layer.bias) if each.requires_grad]
     expected = torch.autograd.grad(loss(), leaves)
-    with TunedPath(sinks, torch.float32, may_defer=False) as path:
-        path.backward([loss()], [torch.ones(())], defer=False)
+    with TunedPath(sinks, torch.float32) as path:
+        path.backward.run([loss()], [torch.ones(())], defer=False)
     found = [total - 1 if sinks and each is layer.weight else each.grad for each in leaves]
     torch.testing.assert_close(found, list(expected))
     assert len(calls) == (3 if sinks else 2)

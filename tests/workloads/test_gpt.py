@@ -11,7 +11,6 @@ from megatrain.checkpoint import export_checkpoint
 from megatrain.errors import UserError
 from megatrain.formats import read_config
 from megatrain.models import gpt as models
-from megatrain.ops import TunedPath
 from megatrain.workloads import gpt
 from megatrain.workloads.text import token_files
 from tests.workloads.tiny import WORDS, byte_pairs, config_of, layout, train
@@ -95,23 +94,6 @@ def test_a_packed_document_sees_only_itself(text, kind):
     apart = [gpt.Sample(ids[at : at + n + 1], (n,)) for at, n in zip(starts, lengths, strict=False)]
     total = sum(gpt.loss(model, gpt.collate([each])) * each.lengths[0] for each in apart)
     torch.testing.assert_close(gpt.loss(model, gpt.collate([samples[1]])), total / 16)
-
-
-def test_the_sliced_loss_is_torchs_and_keeps_no_logits(monkeypatch):
-    monkeypatch.setattr(models, "_FEWEST_LOGITS", 1)
-    torch.manual_seed(0)
-    head, labels = models.Head(8, 50, bias=False).double(), torch.randint(50, (19,))
-    hidden = torch.randn(19, 8, dtype=torch.float64, requires_grad=True)
-    plain = F.cross_entropy(head(hidden), labels)
-    expected = torch.autograd.grad(plain, (hidden, head.weight))
-    total, kept = torch.zeros_like(head.weight), []
-    with TunedPath({id(head.weight): lambda: (total, False)}, torch.float64, True) as path:
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
-            sliced = head(hidden, labels)
-        deferred = path.backward([sliced], [torch.ones_like(sliced)], defer=True)
-        assert len(deferred) == 1 and not any(50 in each.shape for each in kept)
-        path.run_deferred(deferred)
-    torch.testing.assert_close((sliced, hidden.grad, total), (plain, *expected))
 
 
 def test_token_files_with_no_tokenizer_need_only_a_vocabulary_size(pool, tmp_path):

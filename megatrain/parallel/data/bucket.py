@@ -4,7 +4,8 @@ The ZeRO stages differ only in how long the whole buffers live. From stage 1 a r
 its own shard; from 2 the whole gradients live for one backward pass; at 3 so do the whole weights.
 """
 
-from collections.abc import Container, Sequence
+import functools
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,9 +54,13 @@ class Slot:
                 module._parameters[name] = parameter
         return cls(record, places, parameter, stand_in)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return self.stand_in.numel()
+
+    @functools.cached_property
+    def geometry(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return tuple(self.stand_in.shape), self.stand_in.stride()
 
     def add_average(self) -> None:
         empty = nn.Parameter(torch.empty(0, dtype=self.stand_in.dtype), requires_grad=False)
@@ -85,12 +90,14 @@ class Slot:
 class Bucket:
     """`block` is the one block that uses these weights, if there is one.
 
-    `average` holds their moving averages, and is gathered and released with them.
+    `average` holds their moving averages, and is gathered and released with them. The gradients
+    of `vectors` are small, so they wait in `.grad` until many can be added in one call.
     """
 
     def __init__(self, slots: Sequence[Slot], block: int | None, group: Group, stage: int) -> None:
         self.slots, self.block, self.trainable = slots, block, slots[0].record.trainable
         self.records = [slot.record for slot in slots]
+        self.vectors = [slot for slot in slots if self.trainable and len(slot.record.shape) < 2]
         self._group, self._stage = group, stage
         self._offsets: dict[Slot, int] = {}
         end = 0
@@ -111,7 +118,7 @@ class Bucket:
         self._kept: Tensor | None = None
         self._sums: Tensor | None = None
         self._written: dict[Slot, Tensor] = {}
-        self._shard_is_set = False
+        self.is_reduced = False
         averages = [slot.average for slot in slots if slot.average]
         self.average: Bucket | None = Bucket(averages, block, group, stage) if averages else None
 
@@ -131,10 +138,13 @@ class Bucket:
 
     def share(self) -> Pending:
         """After the shard has changed: bring the other replicas' whole weights up to date."""
-        return self._group.start_all_gather(self._weights) if self._stage in (1, 2) else Pending()
+        if self._stage not in (1, 2):
+            return Pending()
+        self._gathering = self._group.start_all_gather(self._weights)
+        return self._gathering
 
     def gather(self) -> Pending:
-        """At stage 3, make the whole weights, unless they are there or on their way."""
+        """Make the whole weights, unless they are there or on their way."""
         if self._gathering is None:
             self._weights.untyped_storage().resize_(self._weights.nbytes)
             self._weights[self._own].copy_(self.shard.weights)
@@ -164,8 +174,8 @@ class Bucket:
 
     def gradient(self, slot: Slot) -> tuple[Tensor, bool]:
         """Where `slot`'s gradient adds up, and whether that holds nothing yet."""
-        if slot in self._written:
-            return self._written[slot], False
+        if (total := self._written.get(slot)) is not None:
+            return total, False
         self._written[slot] = self._view(self._open_sums(), slot)
         return self._written[slot], True
 
@@ -179,19 +189,20 @@ class Bucket:
             if end < self._offsets[slot]:
                 sums[end : self._offsets[slot]].zero_()
             end = self._offsets[slot] + slot.size
-        sums[end:].zero_()
-        first, self._shard_is_set = not self._shard_is_set, True
+        if end < self._length:
+            sums[end:].zero_()
+        first, self.is_reduced = not self.is_reduced, True
         self._sums, self._written = None, {}
         wanted = [slot for slot in self.slots if only is None or slot.record in only]
-        views = {slot.record: self._view(sums, slot).view(-1) for slot in wanted}
-        return Pending([reducer.start(sums, views)], lambda: self._keep(sums, first))
+        spans = {s.record: slice(self._offsets[s], self._offsets[s] + s.size) for s in wanted}
+        return Pending([reducer.start(sums, spans)], lambda: self._keep(sums, first))
 
     def clear_gradients(self) -> None:
-        self._shard_is_set, self._sums, self._written = False, None, {}
+        self.is_reduced, self._sums, self._written = False, None, {}
 
     def _open_sums(self) -> Tensor:
         if self._sums is None:
-            keeps = self._stage < 2 and not self._shard_is_set
+            keeps = self._stage < 2 and not self.is_reduced
             self._sums = self._kept if keeps else None
             if self._sums is None:
                 self._sums = self._weights.new_empty(self._length, dtype=self.sum_dtype)
@@ -209,8 +220,7 @@ class Bucket:
             (self.shard.gradients.copy_ if first else self.shard.gradients.add_)(own)
 
     def _view(self, flat: Tensor, slot: Slot) -> Tensor:
-        offset = self._offsets[slot]
-        return flat[offset : offset + slot.size].view(slot.record.local_shape)
+        return flat.as_strided(*slot.geometry, self._offsets[slot])
 
     def _segment(self, slot: Slot) -> Segment:
         offset = self._offsets[slot]
@@ -218,6 +228,21 @@ class Bucket:
         if high <= low:
             return Segment(slot.record, 0, 0, 0)
         return Segment(slot.record, low - offset, low - self._own.start, high - low)
+
+
+def take_vector_gradients(buckets: Iterable[Bucket]) -> None:
+    """Move what autograd has left in the vectors' `.grad` to their buckets."""
+    moves: dict[bool, tuple[list[Tensor], list[Tensor]]] = {True: ([], []), False: ([], [])}
+    for bucket in buckets:
+        for slot in bucket.vectors:
+            if (gradient := slot.parameter.grad) is not None:
+                total, empty = bucket.gradient(slot)
+                moves[empty][0].append(total)
+                moves[empty][1].append(gradient)
+                slot.parameter.grad = None
+    for empty, (totals, gradients) in moves.items():
+        if totals:
+            (torch._foreach_copy_ if empty else torch._foreach_add_)(totals, gradients)
 
 
 def _round_up(size: int, multiple: int) -> int:

@@ -74,7 +74,8 @@ class CompressingReducer(Reducer):
         self._checks: list[Tensor] = []
 
     @torch.no_grad()
-    def start(self, sums: Tensor, views: Mapping[ParameterRecord, Tensor]) -> Pending:
+    def start(self, sums: Tensor, spans: Mapping[ParameterRecord, slice]) -> Pending:
+        views = {record: sums[span] for record, span in spans.items()}
         # Copies are joined first, so that the stages' split has no say in what is compressed.
         self._join_copies(next(iter(views)).stages, sums)
         exact = self._start_exact([view for r, view in views.items() if r not in self._units])

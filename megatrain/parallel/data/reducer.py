@@ -38,8 +38,8 @@ class Reducer:
     def begin(self, facts: StepFacts) -> None:
         self.bytes_sent = 0
 
-    def start(self, sums: Tensor, views: Mapping[ParameterRecord, Tensor]) -> Pending:
-        """Replace a bucket's flat `sums`, in which each parameter has a view, by their total."""
+    def start(self, sums: Tensor, spans: Mapping[ParameterRecord, slice]) -> Pending:
+        """Replace a bucket's flat `sums`, in which each parameter has a span, by their total."""
         return self._start_sum(sums, self._scatters)
 
     def finish(self, shard: BucketShard, used: Container[ParameterRecord]) -> None:

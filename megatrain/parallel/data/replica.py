@@ -8,7 +8,7 @@ has got, and blocks that it skipped are served on the way.
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
@@ -17,7 +17,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from megatrain.config.optimizer import OptimizerConfig
-from megatrain.parallel.data.bucket import Bucket, Slot
+from megatrain.errors import ReplayMiss
+from megatrain.ops.gradients import GradientBuffer
+from megatrain.parallel.data.bucket import Bucket, take_vector_gradients
 from megatrain.parallel.data.compression import CompressingReducer
 from megatrain.parallel.data.copies import average_unsplit
 from megatrain.parallel.data.norm_group import NormGroup
@@ -25,35 +27,47 @@ from megatrain.parallel.data.reducer import Reducer
 from megatrain.parallel.data.statistics import RunningStatistics
 from megatrain.topology import ParameterRecord, Pending, Topology
 
-# Each holds a bucket's whole gradients at stages 2 and 3, and on gloo a copy of them at stage 1.
-_REDUCTIONS_IN_FLIGHT = 2
+# At stages 2 and 3 a block's whole gradients live until its weight gradients are done.
+_MOST_DEFERRED_BLOCKS = 4
 
 
 @dataclass
 class _Sweep:
+    """`then` is the block at which the next sweep starts, and `first` are reduced before all."""
+
     blocks: range
-    reduces: bool
+    gathers: bool = False
+    reduces: range = range(0)
+    then: int | None = None
+    first: Sequence[Bucket] = ()
     position: int = -1
 
 
 class Replica:
-    """Buckets outside the blocks stay whole for a step, and are reduced once, at its end."""
+    """Buckets outside the blocks stay whole for a step, and are reduced once."""
 
     def __init__(self, model: nn.Module, topology: Topology, config: OptimizerConfig) -> None:
-        self._model, self._topology = model, topology
+        self._topology, compression = topology, config.compression
         self.stage = config.zero_stage if topology.data.size > 1 else 0
-        self.reducer = Reducer(config.compression, topology, scatters=self.stage > 0)
-        if config.compression.method != "none":
+        self.reducer = Reducer(compression, topology, scatters=self.stage > 0)
+        if compression.method != "none":
             self.reducer = CompressingReducer(config, topology)
+        self._is_exact = compression.method == "none"
+        # Whether a reduction under way holds memory that waiting for it would free.
+        is_in_place = topology.device.type != "cpu" and self._is_exact and not compression.precision
+        self._reductions_hold_memory = self.stage >= 2 or not is_in_place
         self.turn = 0
         self.gathers = self.stage == 3
         self.buckets: list[Bucket] = []
-        self.sinks: dict[int, Callable[[], tuple[Tensor, bool]]] = {}
+        self.buffers: dict[int, GradientBuffer] = {}
         self.used: set[ParameterRecord] = set()
         self._by_block: dict[int | None, list[Bucket]] = {None: []}
+        self._heads: list[Bucket] = []
+        self._last_block = -1
         self._reductions: deque[Pending] = deque()
         self._sweep: _Sweep | None = None
-        self._training = False
+        self._training = self._repeats = self._votes = self._is_sharing = False
+        self._norm_layers = RunningStatistics.layers_in(model) if topology.data.size > 1 else []
         self._statistics: RunningStatistics | None = None
         self._norms = NormGroup(topology.norm, ())
 
@@ -65,24 +79,37 @@ class Replica:
             return
         self.reducer.add(bucket.records, bucket.sum_dtype)
         for slot in bucket.slots:
-            self.sinks[id(slot.parameter)] = functools.partial(self._sink, bucket, slot)
-            slot.parameter.register_post_accumulate_grad_hook(self._take_gradient)
+            self.buffers[id(slot.parameter)] = functools.partial(bucket.gradient, slot)
+            if slot not in bucket.vectors:
+                slot.parameter.register_post_accumulate_grad_hook(self._take_gradient)
 
     def remove(self, bucket: Bucket) -> None:
         self.buckets.remove(bucket)
         self._by_block[bucket.block].remove(bucket)
+        self._heads = [each for each in self._heads if each is not bucket]
         self.reducer.feedback.remove(bucket.records)
         for slot in bucket.slots:
-            self.sinks.pop(id(slot.parameter), None)
+            self.buffers.pop(id(slot.parameter), None)
             slot.drop()
 
+    def note_head(self, records: set[ParameterRecord], last_block: int) -> None:
+        """These weights come after the blocks, so they can be reduced before those are."""
+        loose = (b for b in self._by_block[None] if b.trainable and self._is_exact)
+        self._heads = [bucket for bucket in loose if records.issuperset(bucket.records)]
+        self._last_block = last_block
+
     @contextmanager
-    def step(self, training: bool, has_work: Sequence[bool]) -> Iterator[None]:
-        """After a training step, each shard holds the gradient of the whole batch."""
+    def step(self, training: bool, has_work: Sequence[bool], replay: bool) -> Iterator[None]:
+        """After a training step, each shard holds the gradient of the whole batch.
+
+        A `replay` counts on no replica's passing through a block twice, if none has so far.
+        """
         self._training, self.used = training, set()
+        self._votes = self._repeats or not (replay and training)
         self._norms = NormGroup(self._topology.norm, has_work)
+        has_statistics = training and self._norm_layers
         self._statistics = (
-            RunningStatistics.of(self._model, self._topology.data) if training else None
+            RunningStatistics(self._norm_layers, self._topology.data) if has_statistics else None
         )
         for bucket in self.buckets:
             bucket.clear_gradients()
@@ -92,6 +119,7 @@ class Replica:
             yield
         finally:
             self._training = False
+        self.finish_sharing()
         for bucket in self._by_block[None]:
             bucket.release()
         if training:
@@ -99,9 +127,19 @@ class Replica:
         if self._statistics:
             self._statistics.fold()
 
+    def share(self, bucket: Bucket) -> None:
+        """After its update. A step waits for the new weights when it gets to their block."""
+        bucket.share()
+        self._is_sharing = self.stage in (1, 2)
+
+    def finish_sharing(self) -> None:
+        for bucket in self.buckets if self._is_sharing else ():
+            bucket.gather().wait()
+        self._is_sharing = False
+
     @contextmanager
-    def forward(self, blocks: range) -> Iterator[None]:
-        with self._sweeping(_Sweep(blocks, reduces=False)):
+    def forward(self, blocks: range, then: int | None) -> Iterator[None]:
+        with self._sweeping(_Sweep(blocks, self.gathers or self._is_sharing, then=then)):
             yield
         if self._statistics:
             self._statistics.note(self.turn, self._norms.leads(self.turn))
@@ -110,8 +148,31 @@ class Replica:
         """How batch norm adds up over the replicas that share this turn with it, if any do."""
         return self._norms.total(self.turn)
 
-    def backward(self, blocks: range, last: bool) -> AbstractContextManager[None]:
-        return self._sweeping(_Sweep(blocks[::-1], reduces=last or self.stage >= 2))
+    def reduces(self, last: bool) -> bool:
+        """Whether gradients are reduced during a micro-batch's backward pass."""
+        is_needed = self._topology.data.size > 1 or not self._is_exact
+        return is_needed and (last or self.stage >= 2)
+
+    @contextmanager
+    def backward(self, blocks: range, last: bool, defer: bool, then: int | None) -> Iterator[None]:
+        sweep = _Sweep(blocks[::-1], self.gathers, then=then)
+        if self.reduces(last):
+            sweep.reduces = blocks[len(self._deferred(blocks)) :] if defer else blocks
+            sweep.first = () if defer else self._ready_heads(blocks, last)
+        with self._sweeping(sweep):
+            yield
+        # In 16 bits, autograd must not add the next micro-batch's gradients to these.
+        take_vector_gradients(self.buckets)
+
+    def weight_gradients(self, blocks: range, last: bool) -> AbstractContextManager[None]:
+        deferred = self._deferred(blocks) if self.reduces(last) else range(0)
+        first = self._ready_heads(blocks, last) if deferred else ()
+        return self._sweeping(_Sweep(deferred[::-1], reduces=deferred, first=first))
+
+    def never_deferred(self, blocks: range) -> Iterable[GradientBuffer]:
+        for block in blocks[len(self._deferred(blocks)) :]:
+            for bucket in (each for each in self._by_block.get(block, ()) if each.trainable):
+                yield from (self.buffers[id(slot.parameter)] for slot in bucket.slots)
 
     def reach(self, block: int) -> None:
         """The pass is about to work on `block`, and is done with those before it in the sweep."""
@@ -119,52 +180,74 @@ class Replica:
         if sweep is None or block not in sweep.blocks:
             return
         position = sweep.blocks.index(block)
-        if position < sweep.position and self.gathers:
+        if position < sweep.position and sweep.gathers and self.gathers:
+            if not self._votes:
+                raise ReplayMiss
             self._another_lap(sweep, wanted=True)
-        self._advance(sweep, position)
+        if position > sweep.position:
+            self._advance(sweep, position)
+
+    def _deferred(self, blocks: range) -> range:
+        """The blocks whose weight gradients may be put off: those that backward reaches last."""
+        return blocks[:_MOST_DEFERRED_BLOCKS] if self.stage >= 2 else blocks
+
+    def _ready_heads(self, blocks: range, last: bool) -> list[Bucket]:
+        return self._heads if last and self._last_block in blocks else []
 
     @contextmanager
     def _sweeping(self, sweep: _Sweep) -> Iterator[None]:
-        self._sweep = sweep if sweep.reduces or self.gathers else None
+        if not (sweep.gathers or sweep.reduces):
+            yield
+            return
+        self._sweep = sweep
         try:
             yield
         finally:
             self._sweep = None
-        while self.gathers and sweep.blocks and self._another_lap(sweep, wanted=False):
+        self._advance(sweep, len(sweep.blocks))
+        takes_laps = self.gathers and sweep.gathers and self._votes and sweep.blocks
+        while takes_laps and self._another_lap(sweep, wanted=False):
             pass
-        if sweep.reduces and not self.gathers:
-            self._advance(sweep, len(sweep.blocks))
 
     def _another_lap(self, sweep: _Sweep, wanted: bool) -> bool:
         """End a lap. If any replica passes through the blocks again, all go round once more."""
         self._advance(sweep, len(sweep.blocks))
         sweep.position = -1
-        return self._on_any_replica([wanted])[0]
+        again = self._on_any_replica([wanted])[0]
+        self._repeats |= again and self._training
+        return again
 
     def _advance(self, sweep: _Sweep, position: int) -> None:
-        def buckets(offset: int) -> list[Bucket]:
-            index = sweep.position + offset
-            return (
-                self._by_block.get(sweep.blocks[index], [])
-                if 0 <= index < len(sweep.blocks)
-                else []
-            )
+        order = [*sweep.blocks, sweep.then, None]
 
-        while sweep.position < position:
-            for bucket in buckets(0):
-                bucket.release()
-                if sweep.reduces and bucket.trainable:
-                    self._reduce(bucket)
-            sweep.position += 1
-            gathering = [bucket.gather() for bucket in buckets(0)]
-            for bucket in buckets(1):
-                bucket.gather()
-            for pending in gathering:
-                pending.wait()
+        def buckets(index: int) -> list[Bucket]:
+            return [] if order[index] is None else self._by_block.get(order[index], [])
 
-    def _reduce(self, bucket: Bucket, only: set[ParameterRecord] | None = None) -> None:
-        with torch._C.DisableTorchFunction():
-            self._wait_for_reductions(_REDUCTIONS_IN_FLIGHT - 1)
+        with torch._C.DisableTorchFunction():  # The tuned path would see each of these calls.
+            self._reduce(sweep.first)
+            sweep.first = ()
+            while sweep.position < position:
+                block = order[sweep.position]
+                stays = block == sweep.then and sweep.position == len(sweep.blocks) - 1
+                for bucket in buckets(sweep.position) if sweep.gathers and not stays else ():
+                    bucket.release()
+                if block is not None and block in sweep.reduces:
+                    self._reduce(buckets(sweep.position))
+                sweep.position += 1
+                if sweep.gathers and sweep.position < len(sweep.blocks):
+                    gathering = [bucket.gather() for bucket in buckets(sweep.position)]
+                    for bucket in buckets(sweep.position + 1):
+                        bucket.gather()
+                    Pending(gathering).wait()
+
+    def _reduce(self, buckets: Sequence[Bucket], only: set[ParameterRecord] | None = None) -> None:
+        """Start one block's reductions, which then run beside the next block's backward pass."""
+        buckets = [bucket for bucket in buckets if bucket.trainable]
+        if buckets and self._reductions_hold_memory:
+            self._wait_for_reductions(leave=1)
+        take_vector_gradients(buckets)
+        for bucket in buckets:
+            self.used |= bucket.written
             self._reductions.append(bucket.reduce(self.reducer, only))
 
     def _wait_for_reductions(self, leave: int = 0) -> None:
@@ -173,14 +256,20 @@ class Replica:
 
     def _finish_gradients(self) -> None:
         trainable = [bucket for bucket in self.buckets if bucket.trainable]
-        records = [record for bucket in trainable for record in bucket.records]
-        # A block's weight that is also used outside its block may get a gradient after its turn.
-        written = set().union(*(bucket.written for bucket in trainable))
-        votes = self._on_any_replica([r in each for each in (written, self.used) for r in records])
-        late, used = (set(itertools.compress(records, votes[at:])) for at in (0, len(records)))
         for bucket in trainable:
-            if bucket.block is None or not late.isdisjoint(bucket.records):
-                self._reduce(bucket, None if bucket.block is None else late)
+            if not bucket.is_reduced:
+                self._reduce([bucket])
+        # A weight that is also used outside its block may get a gradient after its bucket's turn.
+        late, used = set().union(*(bucket.written for bucket in trainable)), self.used
+        if self._topology.data.size > 1:
+            records = [record for bucket in trainable for record in bucket.records]
+            votes = self._on_any_replica(
+                [r in each for each in (late, used | late) for r in records]
+            )
+            late, used = (set(itertools.compress(records, votes[at:])) for at in (0, len(records)))
+        for bucket in trainable if late else ():
+            if not late.isdisjoint(bucket.records):
+                self._reduce([bucket], late)
         self._wait_for_reductions()
         for bucket in trainable:
             self.reducer.finish(bucket.shard, used)
@@ -188,17 +277,13 @@ class Replica:
             average_unsplit((bucket.shard for bucket in trainable), self._topology.tensor)
 
     def _on_any_replica(self, flags: list[bool]) -> list[bool]:
-        votes = torch.tensor([*flags, False], dtype=torch.uint8, device="cpu")
+        votes = torch.frombuffer(bytearray([*flags, False]), dtype=torch.uint8)
         return self._topology.data.all_reduce(votes, dist.ReduceOp.MAX).bool().tolist()[:-1]
-
-    def _sink(self, bucket: Bucket, slot: Slot) -> tuple[Tensor, bool]:
-        self.used.add(slot.record)
-        return bucket.gradient(slot)
 
     def _take_gradient(self, parameter: nn.Parameter | Tensor) -> None:
         with torch._C.DisableTorchFunction():  # The tuned path would see each of these calls.
             gradient = parameter.grad
             if self._training and gradient is not None:
-                total, empty = self.sinks[id(parameter)]()
+                total, empty = self.buffers[id(parameter)]()
                 (total.copy_ if empty else total.add_)(gradient.to_dense())
                 parameter.grad = None

@@ -43,11 +43,10 @@ class RunningStatistics:
         self._start = self._last = self._read()
         self._turns: dict[int, tuple[Tensor, Tensor]] = {}
 
-    @classmethod
-    def of(cls, model: nn.Module, group: Group) -> "RunningStatistics | None":
+    @staticmethod
+    def layers_in(model: nn.Module) -> list[_BatchNorm]:
         norms = (module for module in model.modules() if isinstance(module, _BatchNorm))
-        layers = [norm for norm in norms if norm.track_running_stats] if group.size > 1 else []
-        return cls(layers, group) if layers else None
+        return [norm for norm in norms if norm.track_running_stats]
 
     def note(self, turn: int, counts: bool) -> None:
         """What has changed since the last note came from this replica's `turn`-th micro-batch."""

@@ -6,6 +6,7 @@ intercepted; the code between those calls, in the loss and the model's outer mod
 
 import difflib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -17,8 +18,9 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from megatrain import rng
 from megatrain.errors import UserError
+from megatrain.parallel.pipeline.draws import Draws
+from megatrain.parallel.pipeline.library import Library, is_from_library
 
 # These hooks compute their module's weight, so they must run where and when the module does.
 _WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
@@ -28,7 +30,7 @@ _WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
 class Unit:
     """`block` is the block that it is or lies in. A unit that is not `placed` runs as glue does.
 
-    `outermost` says that glue has called it in this step.
+    `outermost` is the last step in which glue called it.
     """
 
     name: str
@@ -36,7 +38,7 @@ class Unit:
     block: int | None
     placed: bool
     forward: Callable[..., Any]
-    outermost: bool = False
+    outermost: int = -1
 
     def __str__(self) -> str:
         return self.name
@@ -50,6 +52,7 @@ class Run:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.inside: Unit | None = None
+        self.draws = Draws(device)
 
     def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Give the result of calling a placed unit."""
@@ -66,18 +69,19 @@ class Run:
         finally:
             Run.current = before
 
-    def intercept(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # Each address follows from the last, and not from how much was drawn in between: so a
-        # stage that skips a unit's work still makes the same draws after it.
-        address = (rng.address(), unit.name)
-        rng.seed(self.device, *address)
-        self.inside, unit.outermost = unit, True
+    def intercept(self, unit: Unit, step: int, args: tuple[Any, ...], kwargs: Any) -> Any:
+        key = self.draws.before(unit.name)
+        self.inside, unit.outermost = unit, step
         try:
             result = self.call(unit, args, kwargs) if unit.placed else unit.forward(*args, **kwargs)
         finally:
             self.inside = None
-        rng.seed(self.device, *address, "after")
+        self.draws.after(key, unit.name)
         return result
+
+    def call_library(self, code: Library, forward: Any, args: Any, kwargs: Any) -> Any:
+        """Give the result of calling glue that is a whole model from a library."""
+        return forward(*args, **kwargs)
 
 
 def log(name: str, value: Any, reduce: Literal["mean", "sum", "spread"] = "mean") -> None:
@@ -120,8 +124,12 @@ class Anatomy:
                 is_block = module in first
                 placed = is_block or _has_state(module)
                 block_index = first.get(module, min(home) if len(home) == 1 else None)
-                self.units.append(Unit(name, module, block_index, placed, module.forward))
-        self._interceptors = [_interceptor(unit) for unit in self.units]
+                self.units.append(Unit(name, module, block_index, placed, _class_forward(module)))
+        self.steps = 0
+        self.elsewhere: set[nn.Module] = set()  # The parts of other stages' blocks.
+        self._interceptors = [(unit, self._interceptor(unit)) for unit in self.units]
+        self._interceptors += [self._library_interceptor(m) for m in _libraries(model, self.glue)]
+        self._attributes = [vars(unit.module) for unit, _ in self._interceptors]
         # A key/value cache is a second path between blocks, which training never reads.
         configs = {id(c): c for m in model.modules() if (c := vars(m).get("config")) is not None}
         self._caching = [c for c in configs.values() if getattr(c, "use_cache", None) is True]
@@ -135,15 +143,14 @@ class Anatomy:
     @contextmanager
     def intercepted(self) -> Iterator[None]:
         """Between steps the model is as it came, so that it can be copied, printed or compiled."""
-        own = [vars(unit.module).get("forward") for unit in self.units]
+        self.steps += 1
         with ExitStack() as cleanup:
-            for unit, interceptor in zip(self.units, self._interceptors, strict=True):
-                unit.forward, unit.outermost = unit.module.forward, False
-                if unit.module._forward_pre_hooks:
-                    cleanup.enter_context(_weight_hooks_inside(unit))
-                plain = unit.forward == unit.module.forward and "forward" not in vars(unit.module)
-                vars(interceptor)["in_place_of"] = None if plain else unit.forward
-                vars(unit.module)["forward"] = interceptor
+            for attributes, (unit, interceptor) in zip(
+                self._attributes, self._interceptors, strict=True
+            ):
+                if "forward" in attributes or attributes["_forward_pre_hooks"]:
+                    cleanup.enter_context(_with_own_code(unit, interceptor))
+                attributes["forward"] = interceptor
             for config in self._caching:
                 object.__setattr__(config, "use_cache", False)
                 cleanup.callback(object.__setattr__, config, "use_cache", True)
@@ -154,24 +161,55 @@ class Anatomy:
             try:
                 yield
             finally:
-                for unit, forward in zip(self.units, own, strict=True):
-                    del vars(unit.module)["forward"]
-                    if forward is not None:
-                        vars(unit.module)["forward"] = forward
+                for attributes in self._attributes:
+                    del attributes["forward"]
+
+    def _interceptor(self, unit: Unit) -> Callable[..., Any]:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            run = Run.current
+            if run is None or run.inside is not None:
+                return unit.forward(*args, **kwargs)
+            return run.intercept(unit, self.steps, args, kwargs)
+
+        return _in_place_of(unit, forward)
+
+    def _library_interceptor(self, module: nn.Module) -> tuple[Unit, Callable[..., Any]]:
+        unit = Unit("", module, None, False, _class_forward(module))
+        code = Library(module, self.elsewhere)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            run = Run.current
+            if run is None or run.inside is not None:
+                return unit.forward(*args, **kwargs)
+            code.refresh(self.steps)
+            return run.call_library(code, unit.forward, args, kwargs)
+
+        return unit, _in_place_of(unit, forward)
 
 
-def run_compiled(unit: Unit, compiler: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The compiler must see the unit's parts as they came, and not their interceptors."""
-    parts = [vars(module) for module in unit.module.modules() if "forward" in vars(module)]
-    interceptors = [part.pop("forward") for part in parts]
-    for part, interceptor in zip(parts, interceptors, strict=True):
-        if (own := getattr(interceptor, "in_place_of", interceptor)) is not None:
-            part["forward"] = own
+def _class_forward(module: nn.Module) -> Callable[..., Any]:
+    return type(module).forward.__get__(module)
+
+
+def _in_place_of(unit: Unit, interceptor: Callable[..., Any]) -> Callable[..., Any]:
+    """It shows the signature of the unit's `forward`. `in_place_of` is None for the class's own."""
+    vars(functools.wraps(unit.forward)(interceptor))["in_place_of"] = None
+    return interceptor
+
+
+@contextmanager
+def _with_own_code(unit: Unit, interceptor: Callable[..., Any]) -> Iterator[None]:
+    """For a unit that has a `forward` of its own, or hooks."""
+    plain, own = unit.forward, vars(unit.module).get("forward")
+    unit.forward = unit.module.forward
     try:
-        return compiler(unit.module, unit.module.forward, args, kwargs)
+        with _weight_hooks_inside(unit):
+            vars(interceptor)["in_place_of"] = None if unit.forward == plain else unit.forward
+            yield
     finally:
-        for part, interceptor in zip(parts, interceptors, strict=True):
-            part["forward"] = interceptor
+        unit.forward, vars(interceptor)["in_place_of"] = plain, None
+        if own is not None:
+            vars(unit.module)["forward"] = own
 
 
 @contextmanager
@@ -184,22 +222,21 @@ def _weight_hooks_inside(unit: Unit) -> Iterator[None]:
             hook(unit.module, args)
         return plain(*args, **kwargs)
 
-    unit.forward = forward
+    unit.forward = forward if hooks else plain
     try:
         yield
     finally:
         table.update(hooks)
 
 
-def _interceptor(unit: Unit) -> Callable[..., Any]:
-    @functools.wraps(unit.forward)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        run = Run.current
-        if run is None or run.inside is not None:
-            return unit.forward(*args, **kwargs)
-        return run.intercept(unit, args, kwargs)
-
-    return forward
+def _libraries(module: nn.Module, glue: list[nn.Module]) -> list[nn.Module]:
+    """The outermost glue modules that consist of library code alone."""
+    if module not in glue:
+        return []
+    if all(is_from_library(type(part)) for part in module.modules()):
+        return [module]
+    found = (_libraries(child, glue) for child in module.children())
+    return list(dict.fromkeys(itertools.chain.from_iterable(found)))
 
 
 def _has_state(module: nn.Module) -> bool:

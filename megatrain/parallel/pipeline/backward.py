@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megatrain import rng, trees
 from megatrain.errors import UserError
+from megatrain.ops import kept
 from megatrain.parallel.pipeline.anatomy import Run, Unit
 from megatrain.parallel.pipeline.effects import (
     BufferCopies,
@@ -27,23 +28,25 @@ class BackwardRun(Run):
         super().__init__(stage.device)
         self._stage, self._residency = stage, stage.residency
 
-    def intercept(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def intercept(self, unit: Unit, step: int, args: tuple[Any, ...], kwargs: Any) -> Any:
         # Under a checkpoint inside a block, the block's parts were not intercepted the first time.
-        if unit.outermost:
-            return super().intercept(unit, args, kwargs)
+        if unit.outermost == step:
+            return super().intercept(unit, step, args, kwargs)
         return unit.forward(*args, **kwargs)
 
     def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if unit.block is None:
             return unit.forward(*args, **kwargs)
         if not self._residency.gathers:
-            return self._stage.run_block(unit, args, kwargs)
+            return self._stage.blocks.run(unit, args, kwargs)
         self._residency.reach(unit.block)
         with gather_on_use(self._residency, unit.block):
-            return self._stage.run_block(unit, args, kwargs)
+            return self._stage.blocks.run(unit, args, kwargs)
 
 
-def recomputed(stage: Stage, unit: Unit, args: Any, kwargs: Any) -> Any:
+def recomputed(stage: Stage, unit: Unit, args: Any, kwargs: Any, selective: bool) -> Any:
+    """With `selective`, the second run gets the first one's products."""
+    results = kept.Results() if selective else None
     address, calls, block = rng.address(), itertools.count(), unit.block
     assert block is not None
     modules = list(unit.module.modules())
@@ -56,7 +59,8 @@ def recomputed(stage: Stage, unit: Unit, args: Any, kwargs: Any) -> Any:
 
     def forward() -> Any:
         if next(calls) == 0:
-            return stage.run_block(unit, args, kwargs)
+            with kept.using(results):
+                return stage.blocks.run(unit, args, kwargs)
         if versions(inputs) != at_first:
             raise UserError(
                 f"An input of {unit} is changed in place, so it cannot be run again. Remove the "
@@ -70,7 +74,8 @@ def recomputed(stage: Stage, unit: Unit, args: Any, kwargs: Any) -> Any:
             for module, values in zip(modules, plain, strict=True):
                 vars(module).update(values)
             rng.move_to(stage.device, address)
-            return stage.run_block(unit, frozen, named)
+            with kept.using(results):
+                return stage.blocks.run(unit, frozen, named)
 
     return checkpoint(forward, use_reentrant=False, preserve_rng_state=False)
 
@@ -79,7 +84,10 @@ def report_backward(stage: Stage, block: int, result: Any) -> None:
     """Autograd runs later nodes first: when it gets to a block, those after it are complete."""
 
     def arrived(gradient: Tensor) -> None:
-        stage.tuned.after_gradients(lambda: stage.residency.reach(block))
+        if not stage.residency.gathers:  # Else `gather_on_use` does, and only when it must.
+            stage.residency.reach(block)
+        if stage.tuned.backward.is_deferring:
+            stage.tuned.backward.later(lambda: stage.residency.reach(block))
 
     for tensor in map(stage.local, trees.tensors(result)):
         if tensor.grad_fn is not None:

@@ -1,4 +1,4 @@
-"""One chunk's forward pass on one micro-batch: the user's loss, with stand-ins for the rest."""
+"""One chunk's forward pass on one micro-batch: the user's loss, with placeholders for the rest."""
 
 import itertools
 from collections.abc import Callable
@@ -11,17 +11,21 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from megatrain import trees
 from megatrain.absent import Absent, AbsentRead
-from megatrain.errors import UserError
+from megatrain.errors import ReplayMiss, UserError
+from megatrain.ops import logits
 from megatrain.parallel.pipeline.anatomy import Run, Unit
 from megatrain.parallel.pipeline.backward import gather_on_use, recomputed, report_backward
 from megatrain.parallel.pipeline.effects import (
     Effects,
     Switches,
     attributes_restored,
+    collectors,
 )
+from megatrain.parallel.pipeline.library import Library, kinds
 from megatrain.parallel.pipeline.logged import Logged
 from megatrain.parallel.pipeline.outlines import describe_result
-from megatrain.parallel.pipeline.route import Result, Route
+from megatrain.parallel.pipeline.replay import Program
+from megatrain.parallel.pipeline.route import Call, Result
 from megatrain.parallel.pipeline.stage import Stage
 
 
@@ -36,21 +40,40 @@ class _Done(BaseException):
     """Ends the loss after this chunk's last call. No `except Exception` in a model catches it."""
 
 
+class _OffRoute(UserError):
+    """The loss does not do what its route says. In a replay, the route is to blame."""
+
+
 class ChunkRun(Run):
-    """With `keep` false the graph is built but holds no activations: it will be run again."""
+    """With `keep` false the graph is built but holds no activations: it will be run again.
+
+    `reports` says that data parallelism wants to hear how far backward has got. In a `replay` the
+    program's route was not traced for this micro-batch, and may be wrong.
+    """
 
     def __init__(
-        self, stage: Stage, chunk: int, route: Route, received: Activations, keep: bool = True
+        self,
+        stage: Stage,
+        chunk: int,
+        program: Program,
+        received: Activations,
+        *,
+        keep: bool,
+        reports: bool,
+        replay: bool,
     ) -> None:
         super().__init__(stage.device)
-        self._stage, self._chunk, self._route, self._keep = stage, chunk, route, keep
+        self._stage, self._chunk, self._program, self._route = stage, chunk, program, program.route
+        self._keep, self._reports, self._replay = keep, reports, replay
         self._received = received.values
         self._is_last = chunk == stage.layout.last
-        self._final_call = None if self._is_last else route.last_call(chunk)
+        self._final_call = None if self._is_last else self._route.last_call(chunk)
         self._calls = itertools.count()
         self._watched: set[int] = set()
+        self._collecting: tuple[str, ...] | None = None
         self._cleanup = ExitStack()
-        passing = {key: v for key, v in received.values.items() if route.leaves(key, chunk)}
+        self._placeholders: tuple[Any, Any] = None, None
+        passing = {key: v for key, v in received.values.items() if self._route.leaves(key, chunk)}
         self.sent = Activations(dict(received.descriptions), passing)
         self.logged: list[Logged] = []
 
@@ -58,6 +81,50 @@ class ChunkRun(Run):
         """The function's result on the last chunk, and None on the others."""
         if not self._is_last and self._final_call is None:
             return None
+        writes = Absent.writes
+        try:
+            result = self._run(function)
+        except (AbsentRead, _OffRoute):
+            if self._replay:
+                raise ReplayMiss from None
+            raise
+        if self._replay and Absent.writes != writes:
+            raise ReplayMiss
+        return result
+
+    def log(self, name: str, value: Any, reduce: str) -> None:
+        if self._is_last or (self.inside is not None and self.inside.placed):
+            value = self._whole(value)
+            self._require_values(value, f"log({name!r})")
+            self.logged.append(Logged.of(name, value, reduce))
+
+    def call_library(self, code: Library, forward: Any, args: Any, kwargs: Any) -> Any:
+        signature = code.signature(args, kwargs) if code.is_library else None
+        if signature is None:
+            return forward(*args, **kwargs)
+        key = self._chunk, signature
+        return self.draws.of_library(code, key, lambda: forward(*args, **kwargs))
+
+    def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        index, calls = next(self._calls), self._route.calls
+        if index >= len(calls):
+            self._require_own(unit)
+            return self._compute(unit, args, kwargs)
+        call = calls[index]
+        if call.unit is not unit:
+            raise self._diverged(unit.name)
+        if call.chunk != self._chunk:
+            return self._placeholder(index, call, args, kwargs)
+        self._check_call(index, unit, args, kwargs)
+        if self._is_last:
+            return self._compute(unit, args, kwargs)
+        passed = call.outline.passed_on(args, kwargs)
+        effects = Effects(unit.module, args, kwargs) if call.outline.effects else None
+        result = self._compute(unit, args, kwargs)
+        self._hand_on(index, result, effects, passed)
+        return result
+
+    def _run(self, function: Callable[[], Any]) -> Any:
         saving = nullcontext() if self._keep else saved_tensors_hooks(_discard, _discard)
         if not self._is_last:
             switches = Switches(self._stage.anatomy.modules)
@@ -65,8 +132,8 @@ class ChunkRun(Run):
             if not self._route.keeps_hooks:
                 self._cleanup.callback(switches.remove_new_hooks)
         try:
-            with self._cleanup, saving, self.active(), self._stage.tuned:
-                result = trees.map_tensors(self._stage.whole, function())
+            with self._cleanup, saving, self.active(), self._stage.tuned, logits.allowed():
+                result = trees.map_tensors(self._whole, function())
         except _Done:
             return None
         if not self._is_last:
@@ -74,37 +141,28 @@ class ChunkRun(Run):
         self._require_values(result, "The loss")
         return result
 
-    def log(self, name: str, value: Any, reduce: str) -> None:
-        if self._is_last or (self.inside is not None and self.inside.placed):
-            value = self._stage.whole(value)
-            self._require_values(value, f"log({name!r})")
-            self.logged.append(Logged.of(name, value, reduce))
+    def _whole(self, value: Any) -> Any:
+        return logits.read(self._stage.whole(value))
 
-    def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        index = next(self._calls)
-        if index >= len(self._route.calls):
-            self._require_own(unit)
-            return self._compute(unit, args, kwargs)
-        call = self._route.calls[index]
-        if call.unit is not unit:
-            raise self._diverged(unit.name)
-        passed = call.outline.passed_on(args, kwargs)
-        if call.chunk != self._chunk:
-            result, left = self._stand_in(index, passed)
-            if left:
-                self._cleanup.enter_context(attributes_restored(unit.module.modules(), False))
-                Effects(unit.module, args, kwargs).write(left)
-            return result
-        self._require_values((args, kwargs), unit.name)
-        if self._is_last:
-            return self._compute(unit, args, kwargs)
-        effects = Effects(unit.module, args, kwargs) if call.outline.effects else None
-        result = self._compute(unit, args, kwargs)
-        self._hand_on(index, result, effects, passed)
-        return result
+    def _check_call(self, index: int, unit: Unit, args: Any, kwargs: Any) -> None:
+        """A unit that is called in another way may give or leave other things than in the trace."""
+        kind: Any = index, unit.module.training, kinds(args, kwargs)
+        if unit.block is not None and self._collecting is None:
+            self._collecting = tuple(name for name, _ in collectors())
+            kind = kind, self._collecting
+        if not self._replay:
+            self._require_values((args, kwargs), unit.name)
+            self._program.calls.add(kind)
+        elif kind not in self._program.calls:
+            raise ReplayMiss
 
-    def _stand_in(self, index: int, passed: dict[int, Tensor]) -> Any:
-        call, leaves = self._route.calls[index], itertools.count()
+    def _placeholder(self, index: int, call: Call, args: Any, kwargs: Any) -> Any:
+        """What another chunk's call gave: the values sent, and placeholders for the rest."""
+        description = self.sent.descriptions.get(index, call.outline.description)
+        is_unused = self._replay and index not in self._route.leaving
+        if is_unused and description == self._placeholders[0]:
+            return self._placeholders[1]  # Blocks in a chain give the same, and nothing reads it.
+        passed, leaves = call.outline.passed_on(args, kwargs), itertools.count()
 
         def value(form: trees.Form) -> Tensor:
             received = self._received.get(Result(index, leaf := next(leaves)))
@@ -117,7 +175,13 @@ class ChunkRun(Run):
             device = torch.device("cpu") if form.is_cpu else self.device
             return Absent(form.shape, form.dtype, device, {call.unit}, form.strides)
 
-        return trees.rebuild(self.sent.descriptions.get(index, call.outline.description), value)
+        result, left = trees.rebuild(description, value)
+        if left:
+            self._cleanup.enter_context(attributes_restored(call.unit.module.modules(), False))
+            Effects(call.unit.module, args, kwargs).write(left)
+        elif is_unused and _is_immutable(result):
+            self._placeholders = description, result
+        return result
 
     def _hand_on(
         self, index: int, result: Any, effects: Effects | None, passed: dict[int, Tensor]
@@ -125,17 +189,19 @@ class ChunkRun(Run):
         call = self._route.calls[index]
         left = effects.read(call.outline.effects) if effects else []
         self.sent.descriptions[index] = describe_result(call.unit, result, left)
-        for leaf, tensor in enumerate(trees.tensors((result, left))):
+        leaving = trees.tensors((result, left)) if index in self._route.leaving else ()
+        for leaf, tensor in enumerate(leaving):
             needed = self._route.leaves(Result(index, leaf), self._chunk)
             if needed and tensor is not passed.get(leaf):
                 if effects and any(tensor is each for each in trees.tensors(left)):
                     # The code that uses such a list, and then empties it, runs on a later chunk.
                     self._cleanup.callback(effects.take_back_appended)
-                tensor = self._stage.whole(tensor)
+                tensor = self._whole(tensor)
                 self._require_values(tensor, call.unit.name)
-                # What glue does to it in place, the receiver's glue will do again.
-                safe = tensor if index == self._final_call else tensor.clone()
-                self.sent.values[Result(index, leaf)] = safe
+                # What glue does to it in place, the receiver's glue will do again. A tensor with
+                # no graph may be one that the block fills anew while it is still being sent.
+                is_safe = index == self._final_call and tensor.grad_fn is not None
+                self.sent.values[Result(index, leaf)] = tensor if is_safe else tensor.clone()
         if index == self._final_call:
             raise _Done
 
@@ -145,27 +211,37 @@ class ChunkRun(Run):
             return unit.forward(*args, **kwargs)
         stage.residency.reach(block)
         if not (torch.is_grad_enabled() and self._keep):
-            return stage.run_block(unit, args, kwargs)
-        recompute = stage.recompute if block % stage.recompute_interval == 0 else "disabled"
-        gathering = gather_on_use(stage.residency, block) if stage.residency.gathers else None
-        with (
-            gathering or nullcontext(),
-            stage.tuned.recomputing_attention(recompute == "attention"),
-        ):
-            # A layer without weights keeps little, and is often one that works in place.
-            if recompute == "every_layer" and next(unit.module.parameters(), None) is not None:
-                result = recomputed(stage, unit, args, kwargs)
-            else:
-                result = stage.run_block(unit, args, kwargs)
-        if not gathering and block not in self._watched:
+            return stage.blocks.run(unit, args, kwargs)
+        if stage.residency.gathers:
+            with gather_on_use(stage.residency, block):
+                result = self._with_recompute(unit, block, args, kwargs)
+        else:
+            result = self._with_recompute(unit, block, args, kwargs)
+        if self._reports and block not in self._watched:
             self._watched.add(block)
             report_backward(stage, block, result)
         return result
 
+    def _with_recompute(self, unit: Unit, block: int, args: Any, kwargs: Any) -> Any:
+        stage = self._stage
+        recompute = stage.recompute if block % stage.recompute_interval == 0 else "disabled"
+        if recompute == "attention":
+            with stage.tuned.recomputing_attention(True):
+                return stage.blocks.run(unit, args, kwargs)
+        is_selective = recompute == "selective"
+        if is_selective and stage.blocks.compiler is not None:
+            return stage.blocks.run(unit, args, kwargs, selective=True)
+        # A layer without weights keeps little, and is often one that works in place.
+        if (is_selective or recompute == "every_layer") and any(
+            True for _ in unit.module.parameters()
+        ):
+            return recomputed(stage, unit, args, kwargs, is_selective)
+        return stage.blocks.run(unit, args, kwargs)
+
     def _require_values(self, tree: Any, user: str) -> None:
         for tensor in map(self._stage.local, trees.tensors(tree)):
             if isinstance(tensor, Absent):
-                raise UserError(
+                raise _OffRoute(
                     f"{user} needs a value that is missing. {AbsentRead(tensor.origins)}"
                 )
 
@@ -177,7 +253,7 @@ class ChunkRun(Run):
         if self._route.unread is None:
             raise self._diverged(unit.name)
         if unit.block is not None and unit.block not in layout.blocks[self._chunk]:
-            raise UserError(
+            raise _OffRoute(
                 f"The loss looks at the values from {self._route.unread} (by .item(), an `if`, a "
                 f"mask or the like) before it calls {unit}, and only one pipeline stage has them. "
                 "Move that code into a block or after the last one, report values with "
@@ -185,7 +261,7 @@ class ChunkRun(Run):
             )
 
     def _diverged(self, reached: str) -> UserError:
-        return UserError(
+        return _OffRoute(
             f"The loss took another path when it ran again on the same micro-batch, and reached "
             f"{reached}. Every pipeline stage runs it, so it must have no side effects, and draw "
             "random numbers only from the global generators of torch, NumPy and Python."
@@ -194,3 +270,8 @@ class ChunkRun(Run):
 
 def _discard(tensor: Any) -> Any:
     return None
+
+
+def _is_immutable(result: Any) -> bool:
+    parts = result if type(result) is tuple else (result,)
+    return all(part is None or isinstance(part, Absent) for part in parts)

@@ -1,8 +1,9 @@
 """What a call leaves behind besides its result: attributes, buffers, items in its arguments."""
 
 import contextvars
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ _SETTINGS = (bool, int, float, str)
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 # A longer list or dict is a table, such as a vocabulary, and too slow to copy at each call.
 _MOST_NOTES = 1024
+_mode = attrgetter("training")
 
 
 class Effects:
@@ -107,16 +109,38 @@ def _refill(container: Any, items: Any) -> None:
 @contextmanager
 def attributes_restored(modules: Iterable[nn.Module], weights: bool = True) -> Iterator[None]:
     """Undo what is assigned to these modules, and what is put in their lists and dicts."""
+    restore = attributes_saved(modules, weights)
+    try:
+        yield
+    finally:
+        restore()
+
+
+def attributes_saved(modules: Iterable[nn.Module], weights: bool) -> Callable[[], None]:
     held: list[Any] = []
     for module in modules:
         held += [vars(module), *(c for n, c in _notes(module) if weights or n not in _REGISTRIES)]
     saved = [container.copy() for container in held]
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         for container, before in zip(held, saved, strict=True):
             if container or before:
                 _refill(container, before)
+
+    return restore
+
+
+def buffers_saved(modules: Iterable[nn.Module]) -> Callable[[], None]:
+    held = [
+        (m._buffers, name, b) for m in modules for name, b in m._buffers.items() if b is not None
+    ]
+    saved = [buffer.clone() for _, _, buffer in held]
+
+    def restore() -> None:
+        for (buffers, name, buffer), values in zip(held, saved, strict=True):
+            buffers[name], buffer.data = buffer, values
+
+    return restore
 
 
 def settings(module: nn.Module) -> dict[str, Any]:
@@ -133,13 +157,14 @@ class Switches:
     """What a loss turns on and later off again. A run that ends early never gets to the second."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
-        self._modules, self._modes = modules, [module.training for module in modules]
+        self._modules, self._modes = modules, list(map(_mode, modules))
         self._gradients, self._first_hook = torch.is_grad_enabled(), RemovableHandle.next_id
 
     def restore_modes(self) -> None:
         torch.set_grad_enabled(self._gradients)
-        for module, mode in zip(self._modules, self._modes, strict=True):
-            vars(module)["training"] = mode
+        if list(map(_mode, self._modules)) != self._modes:
+            for module, mode in zip(self._modules, self._modes, strict=True):
+                vars(module)["training"] = mode
 
     def remove_new_hooks(self) -> bool:
         """Whether there were any."""

@@ -1,7 +1,8 @@
 """Runs one stage's list of instructions, whatever the schedule."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,16 +10,28 @@ import torch
 from torch import Tensor
 
 from megatrain import heartbeat, rng, schedule, timeline, trees
+from megatrain.errors import ReplayMiss
+from megatrain.ops import logits
 from megatrain.parallel.pipeline.backward import BackwardRun
 from megatrain.parallel.pipeline.chunk import Activations, ChunkRun
-from megatrain.parallel.pipeline.effects import BufferCopies, attributes_restored
+from megatrain.parallel.pipeline.effects import (
+    BufferCopies,
+    attributes_restored,
+    attributes_saved,
+    buffers_saved,
+)
+from megatrain.parallel.pipeline.library import is_from_library
 from megatrain.parallel.pipeline.logged import Logged
+from megatrain.parallel.pipeline.replay import Program, Programs
 from megatrain.parallel.pipeline.route import Result, Route
 from megatrain.parallel.pipeline.stage import Stage
 from megatrain.parallel.pipeline.trace import Tracer
-from megatrain.parallel.pipeline.transport import Message, Transport
+from megatrain.parallel.pipeline.transport import Edge, Edges, Message, Transport
 from megatrain.schedule import Backward, Exchange, Forward, WeightGradient
 from megatrain.topology import ParameterRecord, Topology
+
+_GIVEN_UP = "given up"
+"""The header of a message whose micro-batch has left the route that was replayed."""
 
 
 @dataclass
@@ -46,6 +59,17 @@ class Pipeline:
         self.folded = folded = len(stage.layout.stages) > topology.pipe.size
         self._tracer = Tracer(stage.anatomy, records, stage.device, stage.whole, folded)
         self._ran_on: dict[str, int] = {}
+        self.edges: Edges = defaultdict(Edge)
+        self.programs: dict[str, Programs] = defaultdict(Programs)
+        anatomy, layout = stage.anatomy, stage.layout
+        homes = [None if u.block is None else layout.chunk_of(u.block) for u in anatomy.units]
+        self._held = anatomy.glue + [
+            unit.module
+            for unit, chunk in zip(anatomy.units, homes, strict=True)
+            if chunk is None or layout.stages[chunk] == topology.pipe.rank
+        ]
+        anatomy.elsewhere.update(set(anatomy.modules) - {*self._held, *anatomy.blocks})
+        self._users_own = [module for module in self._held if not is_from_library(type(module))]
 
     def route(self, micro_batch: MicroBatch, training: bool) -> Route:
         if self.stage.layout.last == 0:
@@ -54,8 +78,11 @@ class Pipeline:
             route = self._tracer.trace(lambda: micro_batch.start(self.stage.device))
         layout = self.stage.layout
         route.plan(layout, {} if training else self._ran_on)
-        if training:
-            self._ran_on |= {call.unit.name: layout.stages[call.chunk] for call in route.calls}
+        ran_on = {call.unit.name: layout.stages[call.chunk] for call in route.calls}
+        if training and not ran_on.items() <= self._ran_on.items():
+            self._ran_on |= ran_on
+            for method in self.programs.keys() - {"train_step"}:
+                del self.programs[method]  # Evaluation follows the buffers to their stages.
         return route
 
     def stage_that_updates(self, module_name: str) -> int:
@@ -64,17 +91,26 @@ class Pipeline:
             module_name = module_name.rpartition(".")[0]
         return self._ran_on.get(module_name, self.stage.layout.stages[-1])
 
-    def run(self, micro_batches: Sequence[MicroBatch | None], training: bool) -> None:
-        """None is a turn in which only other replicas have work; this one joins the collectives."""
-        if micro_batches:
-            _Step(self, micro_batches, training).run()
+    def run(self, micro_batches: Sequence[MicroBatch | None], method: str, replay: bool) -> bool:
+        """Whether every micro-batch got through. If not, the step must run again, with no `replay`.
+
+        None is a turn in which only other replicas have work; this one joins the collectives.
+        """
+        return not micro_batches or _Step(self, micro_batches, method, replay).run()
+
+    def saved(self) -> Callable[[], None]:
+        """Gives what takes this stage's modules back to now, for a step that must run again."""
+        restore = ExitStack()
+        restore.callback(attributes_saved(self._users_own, weights=False))
+        restore.callback(buffers_saved(self._held))
+        return restore.close
 
 
 @dataclass
 class _InFlight:
     """What a forward pass leaves for its backward pass."""
 
-    route: Route
+    program: Program
     received: Activations
     outputs: list[Tensor]
     buffers: BufferCopies
@@ -82,50 +118,82 @@ class _InFlight:
 
 class _Step:
     def __init__(
-        self, pipeline: Pipeline, micro_batches: Sequence[MicroBatch | None], training: bool
+        self,
+        pipeline: Pipeline,
+        micro_batches: Sequence[MicroBatch | None],
+        method: str,
+        replay: bool,
     ) -> None:
         self._pipeline, self._stage = pipeline, pipeline.stage
-        self._micro_batches, self._training = micro_batches, training
+        self._micro_batches, self._training = micro_batches, method == "train_step"
         layout, pipe = self._stage.layout, pipeline.topology.pipe
-        self._program = schedule.program(
+        self._instructions = schedule.program(
             layout.schedule,
             pipe.size,
             len(micro_batches),
             layout.chunks_per_stage,
             pipe.rank,
-            training,
+            self._training,
             blocking=self._stage.device.type != "cpu",
         )
-        exchanges = [step for step in self._program if isinstance(step, Exchange)]
+        exchanges = [step for step in self._instructions if isinstance(step, Exchange)]
         incoming = [t for step in exchanges for t in self._real(step.receives)]
-        self._transport = Transport(pipe, self._stage.device, [t.peer for t in incoming])
+        self._transport = Transport(pipeline.topology, pipeline.edges, incoming)
         self._final_chunk = max(c for c, owner in enumerate(layout.stages) if owner == pipe.rank)
-        self._again = training and self._stage.recompute == "every_pipe_stage"
+        self._again = self._training and self._stage.recompute == "every_pipe_stage"
+        self._defers = any(isinstance(step, WeightGradient) for step in self._instructions)
+        self._programs = pipeline.programs[method]
+        self._replayed = self._programs.steady if replay and layout.last else None
+        if self._replayed is None and any(micro_batches):
+            self._programs.start_traced_step()
+        self._got_through = True
         # Keyed by (is a gradient, micro-batch, receiving chunk).
         self._mail: dict[tuple[bool, int, int], Message] = {}
-        self._routes: dict[int, Route] = {}
+        self._traced: dict[int, Program] = {}
         self._in_flight: dict[tuple[int, int], _InFlight] = {}
         self._deferred: dict[tuple[int, int], list[Callable[[], None]]] = {}
 
-    def run(self) -> None:
+    def run(self) -> bool:
         self._trace_while_idle()
-        for instruction in self._program:
+        residency, instructions = self._stage.residency, self._instructions
+        for instruction, following, then in zip(
+            instructions, (*instructions[1:], None), self._next_blocks(), strict=True
+        ):
             heartbeat.beat()
+            if isinstance(instruction, Exchange):
+                self._exchange(self._real(instruction.sends), self._real(instruction.receives))
+                continue
+            if isinstance(following, Exchange):
+                self._transport.post_early(self._real(following.receives))
+            residency.turn = instruction.micro_batch
             match instruction:
                 case Forward(chunk, index):
-                    self._stage.residency.turn = index
                     with timeline.span("forward", instruction):
-                        self._forward(chunk, index)
+                        self._forward(chunk, index, then)
                 case Backward(chunk, index, defer):
-                    self._stage.residency.turn = index
                     with timeline.span("backward", instruction):
-                        self._backward(chunk, index, defer and self._stage.tuned.may_defer)
-                case WeightGradient(chunk, index) if self._stage.tuned.may_defer:
-                    with timeline.span("weight", instruction), self._reducing(chunk, index):
-                        self._stage.tuned.run_deferred(self._deferred.pop((chunk, index), []))
-                case Exchange(sends, receives):
-                    self._exchange(self._real(sends), self._real(receives))
+                        self._backward(chunk, index, defer, then)
+                case WeightGradient(chunk, index):
+                    blocks = self._stage.layout.blocks[chunk]
+                    with (
+                        timeline.span("weight", instruction),
+                        residency.weight_gradients(blocks, self._is_last(index)),
+                    ):
+                        self._stage.tuned.backward.finish(self._deferred.pop((chunk, index), []))
         self._transport.finish()
+        return self._got_through
+
+    def _next_blocks(self) -> list[int | None]:
+        """For each instruction, the block at which the next pass through the blocks starts."""
+        found: list[int | None] = [None]
+        for step in self._instructions[:0:-1]:
+            first = found[-1]
+            if isinstance(step, Forward | Backward) and (
+                own := self._stage.layout.blocks[step.chunk]
+            ):
+                first = own[0] if isinstance(step, Forward) or self._again else own[-1]
+            found.append(first)
+        return found[::-1]
 
     def _trace_while_idle(self) -> None:
         """A later stage has nothing else to do until the step's first activations arrive.
@@ -133,84 +201,119 @@ class _Step:
         With one chunk a stage, glue may read buffers that earlier micro-batches have moved.
         """
         stage = self._pipeline.topology.pipe.rank
-        if stage == 0 or not self._pipeline.folded:
+        if stage == 0 or not self._pipeline.folded or self._replayed:
             return
         for index, micro_batch in enumerate(self._micro_batches):
             if not self._transport.is_awaiting(stage - 1):
                 return
             if micro_batch is not None:
-                self._routes[index] = self._pipeline.route(micro_batch, self._training)
+                self._program(index, micro_batch)
+
+    def _program(self, index: int, micro_batch: MicroBatch) -> Program:
+        if self._replayed is not None:
+            return self._replayed
+        if index not in self._traced:
+            route = self._pipeline.route(micro_batch, self._training)
+            self._traced[index] = Program(route, self._programs.of(route).calls)
+        return self._traced[index]
+
+    def _is_last(self, index: int) -> bool:
+        return index == len(self._micro_batches) - 1
 
     def _real(self, transfers: Sequence[schedule.Transfer]) -> list[schedule.Transfer]:
         return [t for t in transfers if self._micro_batches[t.micro_batch] is not None]
 
     def _exchange(self, sends: list[schedule.Transfer], receives: list[schedule.Transfer]) -> None:
-        outgoing = [(transfer.peer, self._mail.pop(transfer.value)) for transfer in sends]
+        outgoing = [(transfer, self._mail.pop(transfer.value)) for transfer in sends]
         with timeline.span("exchange", Exchange(tuple(sends), tuple(receives))):
-            arrived = self._transport.exchange(outgoing, [transfer.peer for transfer in receives])
+            arrived = self._transport.exchange(outgoing, receives)
         self._mail.update(zip((transfer.value for transfer in receives), arrived, strict=True))
 
-    def _forward(self, chunk: int, index: int) -> None:
+    def _forward(self, chunk: int, index: int, then: int | None) -> None:
         micro_batch, layout = self._micro_batches[index], self._stage.layout
-        with self._stage.residency.forward(layout.blocks[chunk]):
+        with self._stage.residency.forward(layout.blocks[chunk], then):
             if micro_batch is None:
                 return
-            route = self._routes.pop(index, None) or self._pipeline.route(
-                micro_batch, self._training
-            )
-            if chunk != self._final_chunk:
-                self._routes[index] = route
-            received = (
-                _open(self._mail.pop((False, index, chunk))) if chunk else Activations({}, {})
-            )
-            run = ChunkRun(self._stage, chunk, route, received, keep=not self._again)
-            anatomy = self._stage.anatomy
-            buffers = BufferCopies(anatomy.modules if self._again else ())
-            # Glue runs once for each chunk, but its buffers must move once for each rank.
-            with BufferCopies(() if chunk == self._final_chunk else anatomy.glue).in_use():
-                result = run.run(lambda: micro_batch.start(self._stage.device))
+            try:
+                message = self._run_forward(chunk, index, micro_batch)
+            except ReplayMiss:
+                message, self._got_through = Message(_GIVEN_UP, []), False
+        if chunk != layout.last:
+            self._mail[False, index, chunk + 1] = message
+
+    def _run_forward(self, chunk: int, index: int, micro_batch: MicroBatch) -> Message:
+        stage, program = self._stage, self._program(index, micro_batch)
+        if chunk == self._final_chunk:
+            self._traced.pop(index, None)
+        received = _open(self._mail.pop((False, index, chunk))) if chunk else Activations({}, {})
+        run = self._chunk_run(chunk, index, program, received, keep=not self._again)
+        buffers = BufferCopies(stage.anatomy.modules if self._again else ())
+        # Glue runs once for each chunk, but its buffers must move once for each rank.
+        with BufferCopies(() if chunk == self._final_chunk else stage.anatomy.glue).in_use():
+            result = run.run(lambda: micro_batch.start(stage.device))
         micro_batch.logged += run.logged
-        if chunk == layout.last:
+        if chunk == stage.layout.last:
             micro_batch.result = trees.map_tensors(Tensor.detach, result)
-        else:
-            self._mail[False, index, chunk + 1] = _seal(run.sent)
         if self._training:
             self._in_flight[chunk, index] = _InFlight(
-                route, received, _outputs(run, result), buffers
+                program, received, _outputs(run, result), buffers
             )
+        return _seal(run.sent)
 
-    def _backward(self, chunk: int, index: int, defer: bool) -> None:
+    def _chunk_run(
+        self, chunk: int, index: int, program: Program, received: Activations, keep: bool
+    ) -> ChunkRun:
+        residency, replay = self._stage.residency, self._replayed is not None
+        reports = residency.reduces(self._is_last(index)) and (
+            self._defers or not residency.gathers
+        )
+        return ChunkRun(
+            self._stage, chunk, program, received, keep=keep, reports=reports, replay=replay
+        )
+
+    def _backward(self, chunk: int, index: int, defer: bool, then: int | None) -> None:
         stage, flight = self._stage, self._in_flight.pop((chunk, index), None)
+        blocks, has_work = stage.layout.blocks[chunk], self._micro_batches[index] is not None
         if self._again:
             self._recompute(chunk, index, flight)
-        with nullcontext() if defer else self._reducing(chunk, index):
-            if flight is None:
-                return
-            if chunk == stage.layout.last:
-                outputs, gradients = flight.outputs[:1], [torch.ones_like(flight.outputs[0])]
-            else:
-                positions, gradients = self._mail.pop((True, index, chunk))
-                outputs = [flight.outputs[position] for position in positions]
-            with BackwardRun(stage).active(), stage.tuned:
-                deferred = stage.tuned.backward(outputs, gradients, defer)
-            if defer:
-                self._deferred[chunk, index] = deferred
-        if chunk:
-            received = enumerate(flight.received.values.values())
+        with stage.residency.backward(blocks, self._is_last(index), defer, then):
+            is_sent = has_work and chunk != stage.layout.last
+            message = self._mail.pop((True, index, chunk)).wait() if is_sent else None
+            try:
+                if flight is not None:
+                    self._deferred[chunk, index] = self._run_backward(
+                        blocks, flight, message, defer
+                    )
+            except ReplayMiss:
+                self._got_through = False
+        if chunk and has_work:
+            received = enumerate(flight.received.values.values() if flight else ())
             found = {position: v.grad for position, v in received if v.grad is not None}
             self._mail[True, index, chunk - 1] = Message(list(found), list(found.values()))
 
+    def _run_backward(
+        self, blocks: range, flight: _InFlight, message: Message | None, defer: bool
+    ) -> list[Callable[[], None]]:
+        stage = self._stage
+        if message is None:
+            outputs, gradients = flight.outputs[:1], [torch.ones_like(flight.outputs[0])]
+        else:
+            outputs, gradients = (
+                [flight.outputs[place] for place in message.header],
+                message.tensors,
+            )
+        at_once = stage.residency.never_deferred(blocks) if defer else ()
+        with BackwardRun(stage).active(), stage.tuned, logits.allowed():
+            return stage.tuned.backward.run(outputs, gradients, defer, at_once)
+
     def _recompute(self, chunk: int, index: int, flight: _InFlight | None) -> None:
         stage, micro_batch = self._stage, self._micro_batches[index]
-        with stage.residency.forward(stage.layout.blocks[chunk]):
+        blocks = stage.layout.blocks[chunk]
+        with stage.residency.forward(blocks, blocks[-1] if blocks else None):
             if flight is not None and micro_batch is not None:
-                run = ChunkRun(stage, chunk, flight.route, flight.received)
+                run = self._chunk_run(chunk, index, flight.program, flight.received, keep=True)
                 with attributes_restored(stage.anatomy.modules, False), flight.buffers.in_use():
                     flight.outputs = _outputs(run, run.run(lambda: micro_batch.start(stage.device)))
-
-    def _reducing(self, chunk: int, index: int) -> AbstractContextManager[None]:
-        last = index == len(self._micro_batches) - 1
-        return self._stage.residency.backward(self._stage.layout.blocks[chunk], last)
 
 
 def _outputs(run: ChunkRun, result: Any) -> list[Tensor]:
@@ -223,6 +326,8 @@ def _seal(sent: Activations) -> Message:
 
 
 def _open(message: Message) -> Activations:
+    if message.wait().header == _GIVEN_UP:
+        raise ReplayMiss
     descriptions, labels = message.header
     values = {
         Result(call, leaf): tensor.detach().requires_grad_(requires_grad)

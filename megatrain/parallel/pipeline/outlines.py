@@ -20,9 +20,13 @@ HIDDEN_PATH = (
     "{} passes a tensor on by a hook, a closure, a cache or by changing its input in place. Return "
     "it from the module or keep it in an attribute, or set topology.pipe_parallel_size to 1."
 )
+_NOTHING_LEFT = trees.describe((None, []))
 
 
 def describe_result(unit: Unit, result: Any, left: list[Any]) -> trees.Description:
+    if type(result) is Tensor and not left:  # What most blocks give.
+        with torch._C.DisableTorchFunction():
+            return (*_NOTHING_LEFT[:2], ((0, trees.describe(result)), _NOTHING_LEFT[2][1]))
     if not trees.within_limits((result, left)):
         raise UserError(
             f"{unit} gives more than {trees.MAX_ITEMS:,} values outside tensors, or nests them "

@@ -1,5 +1,6 @@
 """From a trace's calls: which chunk runs each, and what crosses each boundary."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -62,12 +63,16 @@ class Route:
 
     `unread` is set if the trace ended early, because the loss read a value: it names that.
     `keeps_hooks` says that the loss added hooks to the model, and did not remove them.
+    `writes` says that glue writes a value that some stage lacks into a tensor that all have.
     """
 
     calls: list[Call] = field(default_factory=list)
     ending: set[Any] = field(default_factory=set)
     unread: str | None = None
     keeps_hooks: bool = False
+    writes: bool = False
+    leaving: set[int] = field(default_factory=set)
+    _last_call: dict[int, int] = field(default_factory=dict)
     _last_use: dict[Result, int] = field(default_factory=dict)
 
     def plan(self, layout: Layout, homes: Mapping[str, int]) -> None:
@@ -91,13 +96,29 @@ class Route:
             self._check(user, chunk, need, layout)
             if isinstance(need, Result):
                 self._last_use[need] = max(chunk, self._last_use.get(need, 0))
+        self.leaving = {
+            r.call for r, use in self._last_use.items() if use > self.calls[r.call].chunk
+        }
+        self._last_call = {call.chunk: index for index, call in enumerate(self.calls)}
+
+    @functools.cached_property
+    def path(self) -> Any:
+        """Equal for routes that differ only in their shapes."""
+        calls = [(c.unit, c.chunk, c.outline.effects, c.outline.passed) for c in self.calls]
+        return calls, self._last_use, self.unread is None, self.keeps_hooks, self.writes
+
+    @functools.cached_property
+    def can_replay(self) -> bool:
+        """If the chunks come in order, each learns the shapes that it needs from the one before."""
+        chunks = [call.chunk for call in self.calls]
+        return chunks == sorted(chunks) and not self.writes
 
     def leaves(self, result: Result, chunk: int) -> bool:
         """Whether a chunk after `chunk` needs `result`."""
         return self._last_use.get(result, 0) > chunk
 
     def last_call(self, chunk: int) -> int | None:
-        return max((i for i, call in enumerate(self.calls) if call.chunk == chunk), default=None)
+        return self._last_call.get(chunk)
 
     def weights(self, layout: Layout) -> Iterator[tuple[ParameterRecord, int]]:
         """Each weight that is used, with a stage that uses it."""

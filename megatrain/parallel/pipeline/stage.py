@@ -1,6 +1,6 @@
 """What the chunks of one rank share, and what they need from the other parts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,24 +9,37 @@ import torch
 from torch import Tensor
 
 from megatrain.ops import TunedPath
-from megatrain.parallel.pipeline.anatomy import Anatomy, Unit, run_compiled
+from megatrain.ops.gradients import GradientBuffer
+from megatrain.parallel.pipeline.anatomy import Anatomy
+from megatrain.parallel.pipeline.blocks import Blocks
 from megatrain.parallel.pipeline.layout import Layout
 
 
 class Residency(Protocol):
-    """What data parallelism needs to hear: where a pass through a chunk's blocks has got to."""
+    """What data parallelism needs to hear: where a pass through a chunk's blocks has got to.
+
+    `then` is the block with which the next pass starts. `last` marks the step's last micro-batch.
+    """
 
     gathers: bool
     turn: int  # Which of the replica's micro-batches is being worked on.
 
-    def forward(self, blocks: range) -> AbstractContextManager[None]: ...
+    def forward(self, blocks: range, then: int | None) -> AbstractContextManager[None]: ...
 
-    def backward(self, blocks: range, last: bool) -> AbstractContextManager[None]: ...
+    def backward(
+        self, blocks: range, last: bool, defer: bool, then: int | None
+    ) -> AbstractContextManager[None]: ...
+
+    def weight_gradients(self, blocks: range, last: bool) -> AbstractContextManager[None]: ...
 
     def reach(self, block: int) -> None: ...
 
+    def reduces(self, last: bool) -> bool: ...
 
-@dataclass(frozen=True)
+    def never_deferred(self, blocks: range) -> Iterable[GradientBuffer]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
 class Stage:
     """`whole` and `local` undo and unwrap a tensor split."""
 
@@ -35,13 +48,8 @@ class Stage:
     device: torch.device
     residency: Residency
     tuned: TunedPath
+    blocks: Blocks
     recompute: str
     recompute_interval: int
     whole: Callable[[Any], Any]
     local: Callable[[Tensor], Tensor]
-    compiler: Callable[..., Any] | None = None
-
-    def run_block(self, unit: Unit, args: Any, kwargs: Any) -> Any:
-        if self.compiler is None:
-            return unit.forward(*args, **kwargs)
-        return run_compiled(unit, self.compiler, args, kwargs)

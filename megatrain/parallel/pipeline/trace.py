@@ -1,7 +1,7 @@
 """Runs the loss on absent values, to learn which modules it calls and what each of them needs.
 
-Each micro-batch is traced, so control flow and shapes may change freely. That is cheap: a unit
-is only entered when the shapes of its arguments are new.
+Outside a replay each micro-batch is traced, so control flow and shapes may change freely. A unit is
+only entered when the shapes of its arguments are new.
 """
 
 import itertools
@@ -77,6 +77,7 @@ class Tracer:
             try:
                 run.run(function)
                 self._note_buffers(run, buffers)
+                run.route.writes = run.tracker.has_spoiled or bool(self._late_buffers)
             finally:
                 torch.clear_autocast_cache()
                 switches.restore_modes()

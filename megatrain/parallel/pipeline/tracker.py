@@ -43,6 +43,10 @@ class Tracker(TorchDispatchMode):
     def origins_in(self, tree: Any) -> set[Any]:
         return set().union(*(self.origins(tensor) or () for tensor in trees.tensors(tree)))
 
+    @property
+    def has_spoiled(self) -> bool:
+        return bool(self._spoiled)
+
     def spoil(self, tensor: Tensor, origins: Iterable[Any]) -> None:
         self._spoiled.setdefault(memory(tensor), (tensor, set()))[1].update(origins)
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch.distributed import ReduceOp
 
 from megatrain import rng
 from megatrain.errors import UserError
+from megatrain.ops import attention, exchange, logits, loss
+from megatrain.ops.subclasses import functions
 from megatrain.parallel.tensor.layout import (
     Context,
     Layout,
@@ -21,19 +23,25 @@ from megatrain.parallel.tensor.layout import (
     extreme,
     gather_and_share,
     local_indices,
+    only_shapes,
     share,
     stretch,
+    token_dim,
 )
 from megatrain.parallel.tensor.rules import first_layout, from_end, on_parts, operand
 from megatrain.parallel.tensor.sharded import (
     Sharded,
-    functions,
     local,
     part_of,
     rule,
     whole,
     wrap,
 )
+from megatrain.topology import Group
+
+
+def _enter(group: Group, x: Tensor) -> Tensor:
+    return exchange.enter(x, group)
 
 
 def _column_input(x: Tensor, context: Context) -> Tensor:
@@ -50,7 +58,7 @@ def _column_input(x: Tensor, context: Context) -> Tensor:
         x.sharding.note_gathering("the next column layer")
         shared = gather_and_share(x.sharding, part)
     else:
-        shared = share(context.group, x)
+        shared = (share if only_shapes(context.group, x) else _enter)(context.group, x)
     if version is not None and not isinstance(part, torch.nn.Parameter):
         context.last_column_input = weakref.ref(part, context.forget_input), state, shared
     return shared
@@ -60,10 +68,11 @@ def _add_up_rows(terms: Tensor, context: Context) -> Tensor:
     """The ranks' sum: whole, or with sequence parallelism split over a dimension of tokens."""
     context.forget_input()
     ranks = context.group.size
-    dims = [dim for dim in range(-terms.ndim, -1) if terms.shape[dim] >= ranks]
-    if not context.sequence_parallel or not dims:
+    dim = token_dim(terms.shape, ranks) if context.sequence_parallel else None
+    if dim is None and (type(terms) is not Tensor or only_shapes(context.group, terms)):
         return add_up(context.group, terms)
-    dim = min(dims, key=lambda dim: -terms.shape[dim] % ranks / terms.shape[dim])  # Least padding.
+    if dim is None:
+        return exchange.leave(terms, context.group)
     layout = Layout(context, dim, deal(terms.shape[dim], ranks), tokens=True)
     return wrap(add_up_and_take(layout, terms), layout)
 
@@ -183,10 +192,23 @@ def _attention(
         return wrap(func(*args, **kwargs), heads)
 
 
+@rule(attention.flash_attention)
+def _flash_attention(func: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
+    heads = query, key, value
+    if not all(isinstance(each, Sharded) and each.sharding.dim == -2 for each in heads):
+        return NotImplemented
+    layout, keys = query.sharding, key.sharding.owners  # type: ignore[attr-defined]
+    times = len(layout.owners) // len(keys)
+    if stretch(keys, times) != layout.owners or value.sharding.owners != keys:  # type: ignore[attr-defined]
+        return NotImplemented
+    with _own_draws(layout, query.device) if rest[-2] else nullcontext():
+        return wrap(func(*map(local, heads), *rest), layout)
+
+
 @rule(F.cross_entropy)
 def _cross_entropy(
     func: Any,
-    logits: Tensor,
+    input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
     ignore_index: int = -100,
@@ -194,23 +216,26 @@ def _cross_entropy(
     label_smoothing: float = 0.0,
     **old: Any,
 ) -> Any:
-    if not isinstance(logits, Sharded) or logits.ndim + logits.sharding.dim != 1:
+    if not isinstance(input, Sharded) or input.ndim + input.sharding.dim != 1:
         return NotImplemented
     usual = reduction in ("mean", "sum", "none") and 0 <= label_smoothing <= 1
-    usual &= target.dtype == torch.int64 and target.shape == logits.shape[:1] + logits.shape[2:]
+    usual &= target.dtype == torch.int64 and target.shape == input.shape[:1] + input.shape[2:]
     if not usual or any(option is not None for option in old.values()):
         return NotImplemented
-    layout, group = logits.sharding.moved(-1), logits.sharding.context.group
+    layout, group = input.sharding.moved(-1), input.sharding.context.group
     layout.context.forget_input()
-    scores = local(logits).movedim(1, -1).flatten(0, -2)
-    # As on one rank, the engine computes the loss of 16-bit logits in float32.
-    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    scores = scores - extreme(group, scores.detach().amax(-1), ReduceOp.MAX).unsqueeze(-1)
-
     labels = whole(target).flatten()
     ignored = labels == ignore_index
     labels = labels.masked_fill(ignored, 0)
     places, elsewhere = _find(labels, layout)
+    if weight is None and not label_smoothing and logits.can_fuse(local(input)) and len(labels):
+        targets = loss.Targets(places, ~ignored, elsewhere, group)
+        return logits.fused_cross_entropy(local(input), targets, target.shape, reduction)
+
+    scores = local(input).movedim(1, -1).flatten(0, -2)
+    # As on one rank, the engine computes the loss of 16-bit logits in float32.
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    scores = scores - extreme(group, scores.detach().amax(-1), ReduceOp.MAX).unsqueeze(-1)
     picked = scores[torch.arange(len(labels), device=labels.device), places]
     weight = scores.new_ones(len(layout.owners)) if weight is None else whole(weight).to(scores)
     terms = [picked.masked_fill(elsewhere, 0)]

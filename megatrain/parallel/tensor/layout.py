@@ -12,20 +12,29 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from megatrain.ops import exchange
 from megatrain.topology import Group
 
 
 @dataclass(eq=False)
 class Context:
-    """What all the split tensors of one model share."""
+    """What all the split tensors of one model share.
+
+    `detours` counts the exchanges that no column or row asked for. While `runs_locally`, a module's
+    weight is this rank's plain part.
+    """
 
     group: Group
     sequence_parallel: bool = False
     last_column_input: tuple[Any, ...] | None = None
     reported: set[str] = field(default_factory=set)
     gathered: dict[str, str] = field(default_factory=dict)
+    styles: dict[nn.Module, str] = field(default_factory=dict)
+    split_names: dict[nn.Module, dict[str, "Layout"]] = field(default_factory=dict)
+    detours: int = 0
+    runs_locally: bool = False
 
     def forget_input(self, *_: object) -> None:
         self.last_column_input = None
@@ -91,6 +100,12 @@ def deal(length: int, ranks: int) -> bytes:
     return b"".join(bytes([rank]) * (share + (rank < extra)) for rank in range(ranks))
 
 
+def token_dim(shape: Sequence[int], ranks: int) -> int | None:
+    """The dimension that sequence parallelism splits: the one that needs the least padding."""
+    dims = [dim for dim in range(-len(shape), -1) if shape[dim] >= ranks]
+    return min(dims, key=lambda dim: -shape[dim] % ranks / shape[dim], default=None)
+
+
 def stretch(owners: bytes, times: int) -> bytes:
     """The owners after each index has been repeated."""
     return b"".join(bytes([run.owner]) * (run.length * times) for run in runs(owners))
@@ -121,7 +136,7 @@ def local_indices(owners: bytes, rank: int, device: torch.device) -> Tensor:
         return torch.where(held, held.cumsum(0) - 1, -1).to(device)
 
 
-def _only_shapes(group: Group, tensor: Tensor) -> bool:
+def only_shapes(group: Group, tensor: Tensor) -> bool:
     """Whether this stands for another stage's work, in which the other ranks take no part."""
     return group.is_silent or getattr(tensor, "is_absent", False)
 
@@ -129,7 +144,7 @@ def _only_shapes(group: Group, tensor: Tensor) -> bool:
 def extreme(group: Group, tensor: Tensor, op: Any) -> Tensor:
     """The ranks' greatest or least values, with no gradient."""
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-    return copy if _only_shapes(group, tensor) else group.all_reduce(copy, op)
+    return copy if only_shapes(group, tensor) else group.all_reduce(copy, op)
 
 
 def _same(_: object, tensor: Tensor) -> Tensor:
@@ -137,14 +152,9 @@ def _same(_: object, tensor: Tensor) -> Tensor:
 
 
 def _sum(group: Group, tensor: Tensor) -> Tensor:
-    if _only_shapes(group, tensor):
+    if only_shapes(group, tensor):
         return tensor.clone()
-    if group.size == 2 and tensor.is_cpu:  # One swap takes half the time of gloo's ring.
-        pair = tensor.new_empty(2, *tensor.shape)
-        pair[group.rank].copy_(tensor)
-        group.start_all_gather(pair).wait()
-        return pair[0] + pair[1]
-    return group.all_reduce(tensor.clone(memory_format=torch.contiguous_format))
+    return exchange.add_up(tensor.clone(memory_format=torch.contiguous_format), group, None)
 
 
 def _take(layout: Layout, whole: Tensor) -> Tensor:
@@ -160,7 +170,7 @@ def _slots(layout: Layout, like: Tensor) -> Tensor:
 
 def _gather(layout: Layout, part: Tensor) -> Tensor:
     group, dim = layout.context.group, layout.dim
-    if _only_shapes(group, part):
+    if only_shapes(group, part):
         return part.narrow(dim, 0, 1).expand(layout.resized(part.shape, len(layout.owners))).clone()
     slots = _slots(layout, part)
     slots[group.rank].narrow(dim, 0, part.shape[dim]).copy_(part)
@@ -171,7 +181,7 @@ def _gather(layout: Layout, part: Tensor) -> Tensor:
 
 def _sum_and_take(layout: Layout, whole: Tensor) -> Tensor:
     group, dim = layout.context.group, layout.dim
-    if _only_shapes(group, whole):
+    if only_shapes(group, whole):
         return _take(layout, whole)
     slots = _slots(layout, whole)
     for owner, start, offset, length in runs(layout.owners):

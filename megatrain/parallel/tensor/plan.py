@@ -54,31 +54,44 @@ def apply_plan(
             own = [run for run in runs(layout.owners) if run.owner == group.rank]
             ranges = tuple((run.start, run.start + run.length) for run in own)
             splits[name] = Split(parameter.ndim + layout.dim, ranges)
+    context.styles = {model.get_submodule(name): style for name, style in styles.items()}
+    classes: dict[Any, type] = {}  # Shared by alike modules, so that they share a compilation.
     for module in model.modules():
         own_parameters = module.named_parameters(recurse=False, remove_duplicate=False)
-        if views := {
-            key: _as_whole(key, layouts[p][1]) for key, p in own_parameters if p in layouts
-        }:
-            kind = type(module)
-            module.__class__ = type(
-                kind.__name__, (kind,), {**views, "__module__": kind.__module__, _CONTEXT: context}
-            )
+        if split := {key: layouts[p][1] for key, p in own_parameters if p in layouts}:
+            context.split_names[module], kind = split, type(module)
+            alike = kind, *((key, layout[1:3]) for key, layout in split.items())
+            if alike not in classes:
+                views = {key: _as_whole(key, layout) for key, layout in split.items()}
+                attributes = {**views, "__module__": kind.__module__, _CONTEXT: context}
+                classes[alike] = type(kind.__name__, (kind,), attributes)
+            module.__class__ = classes[alike]
     return splits
 
 
 def gathered_outputs(model: nn.Module) -> dict[str, str]:
     """The column layers whose outputs have had to be gathered on this rank, and for what."""
-    contexts = (getattr(type(module), _CONTEXT, None) for module in model.modules())
-    return next((context.gathered for context in contexts if context), {})
+    context = context_of(model)
+    return context.gathered if context else {}
 
 
-def _as_whole(name: str, layout: Layout) -> property:
+def context_of(module: nn.Module) -> Context | None:
+    """None if nothing in the module is split."""
+    return next(filter(None, (getattr(type(m), _CONTEXT, None) for m in module.modules())), None)
+
+
+def _as_whole(name: str, alike: Layout) -> property:
+    context = alike.context
+
     def get(module: nn.Module) -> Tensor | None:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(get)(module)
         if name not in module._parameters:
             raise AttributeError(name)
         part = module._parameters[name]
+        if context.runs_locally:
+            return part
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(get)(module)
+        layout = context.split_names[module][name] if module in context.split_names else alike
         if part is None or part.ndim < -layout.dim or part.shape[layout.dim] != layout.held():
             return part
         return wrap(part, layout)

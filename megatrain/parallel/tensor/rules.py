@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatrain.ops.subclasses import functions
 from megatrain.parallel.tensor.layout import Layout, reshaped, share, stretch
 from megatrain.parallel.tensor.sharded import (
     Sharded,
-    functions,
     lies_as,
     local,
     mutates,

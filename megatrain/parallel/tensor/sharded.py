@@ -10,30 +10,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatrain.errors import UserError
+from megatrain.ops.subclasses import FACTS, functions
 from megatrain.parallel.tensor.layout import Layout, gather, take
 
 Rule = Callable[..., Any]
 _RULES: dict[Any, tuple[Rule, inspect.Signature]] = {}
-_FACTS = """shape dtype device ndim layout requires_grad grad grad_fn is_leaf is_cpu is_cuda is_meta
-    is_nested is_sparse is_quantized is_mps is_xpu itemsize nbytes output_nr retains_grad _base
-    _version _backward_hooks size dim numel nelement stride is_contiguous is_floating_point
-    is_complex is_inference element_size get_device requires_grad_ __len__"""
+_OWN_FACTS = """grad grad_fn is_leaf output_nr retains_grad _base _version _backward_hooks stride
+    is_contiguous requires_grad_"""
 _AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _MUTATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
-
-
-def functions(names: str) -> list[Any]:
-    """Whatever has one of these names in torch, Tensor or F, as `__torch_function__` sees it."""
-    found: list[Any]
-    found = [getattr(home, name, None) for name in names.split() for home in (torch, Tensor, F)]
-    getters = [each.__get__ for each in found if hasattr(each, "__set__")]
-    return [each for each in found if inspect.isroutine(each)] + getters
 
 
 def rule(*targets: Any) -> Callable[[Rule], Rule]:
@@ -46,7 +36,7 @@ def rule(*targets: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-_ABOUT_THE_WHOLE = {*functions(_FACTS), Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
+_ABOUT_THE_WHOLE = {*FACTS, *functions(_OWN_FACTS), Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 
 
 class Sharded(Tensor):
@@ -63,7 +53,7 @@ class Sharded(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():  # The rules run between a block's compiled parts.
+        if torch.compiler.is_dynamo_compiling():  # The rules run between a block's compiled parts.
             return torch.compiler.disable(cls.__torch_function__)(func, types, args, kwargs)
         kwargs = kwargs or {}
         if func in _ABOUT_THE_WHOLE:
@@ -87,7 +77,7 @@ class Sharded(Tensor):
         if func._schema.is_mutable:
             raise UserError(f"{func} cannot write to a split tensor. Take its layer out of shard.")
         args, kwargs = tree_map_only(
-            cls, lambda x: gather(x.sharding, x._part.detach()), (args, kwargs)
+            cls, lambda x: whole(_bare(x._part.detach(), x.sharding)), (args, kwargs)
         )
         return func(*args, **(kwargs or {}))
 
@@ -171,7 +161,10 @@ def local(tensor: Any) -> Any:
 
 def whole(value: Any) -> Any:
     """Gather a split tensor, differentiably. Anything else is passed through."""
-    return gather(value.sharding, local(value)) if isinstance(value, Sharded) else value
+    if not isinstance(value, Sharded):
+        return value
+    value.sharding.context.detours += 1
+    return gather(value.sharding, local(value))
 
 
 def lies_as(tensor: Any, layout: Layout) -> bool:
@@ -184,6 +177,7 @@ def part_of(tensor: Tensor, layout: Layout) -> Tensor:
         return local(tensor)
     if isinstance(tensor, Sharded):
         tensor.sharding.note_gathering("a tensor that is split in another way")
+    layout.context.detours += 1
     return take(layout, whole(tensor))
 
 

@@ -1,0 +1,63 @@
+"""Tells the tuned operations what the config asks of each weight, and makes the block runner."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from megatrain.config.training import TrainingConfig
+from megatrain.errors import UserError
+from megatrain.ops import TunedPath, float8
+from megatrain.parallel import tensor as tensor_parallel
+from megatrain.parallel.data import Slot
+from megatrain.parallel.pipeline import Anatomy, Blocks
+from megatrain.topology import Topology
+
+Slots = Mapping[Slot, set[int | None]]
+
+
+def note_weights(
+    tuned: TunedPath, slots: Slots, config: TrainingConfig, topology: Topology
+) -> None:
+    loose = [slot for slot, blocks in slots.items() if blocks == {None}]
+    tuned.note_heads((weight, slot.record.shape) for slot in loose for weight in _weights(slot))
+    if not config.float8:
+        return
+    float8.require_support(topology.device)
+    chosen = [
+        slot
+        for slot, blocks in slots.items()
+        if None not in blocks
+        and all(float8.suits(module, name, slot.record.name) for module, name in slot.places)
+        and not any(size % float8.MULTIPLE for size in slot.record.shape)
+    ]
+    if not chosen:
+        raise UserError(
+            "training.float8 finds no nn.Linear in the blocks whose two sizes are multiples of "
+            f"{float8.MULTIPLE}. Set it to false, or check that `blocks` names the model's layers."
+        )
+    for record in (slot.record for slot in chosen):
+        if any(size % float8.MULTIPLE for size in record.local_shape):
+            raise UserError(
+                f"training.float8 needs sizes that are multiples of {float8.MULTIPLE}, but a "
+                f"tensor rank holds {list(record.local_shape)} of {record}. Lower "
+                "topology.model_parallel_size, or set training.float8 to false."
+            )
+    tuned.eight_bit = {id(weight) for slot in chosen for weight in _weights(slot)}
+
+
+def block_runner(
+    anatomy: Anatomy, tuned: TunedPath, config: TrainingConfig, topology: Topology
+) -> Blocks:
+    compiler: Any = None
+    if config.compile:
+        from megatrain.ops.compiled import Compiler  # It takes seconds to import.
+
+        compiler = Compiler(tuned, topology.tensor, tensor_parallel.Sharded, topology.device)
+    closed: Callable[..., Any] = functools.partial(
+        tensor_parallel.closed_block, linear=tuned.linear, compiler=compiler
+    )
+    return Blocks(anatomy, tuned, topology.device, closed, compiler)
+
+
+def _weights(slot: Slot) -> list[Any]:
+    return [each.parameter for each in (slot, slot.average) if each]

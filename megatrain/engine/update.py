@@ -1,0 +1,123 @@
+"""The end of a training step: the gradient norm, the step's figures, and the update."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from megatrain import timeline
+from megatrain.engine.ledger import Ledger
+from megatrain.engine.results import Entry, Figures, StepResult, summary, under
+from megatrain.engine.weights import Weights
+from megatrain.errors import NotFiniteError, UserError
+from megatrain.optim import Optimizer
+from megatrain.parallel.data import Replica
+from megatrain.topology import BucketShard, ParameterRecord, Pending, Topology
+
+
+class Updater:
+    """Where it can, a GPU clips and updates by itself, while the host is still adding up figures.
+
+    With `leaves_gathers`, the next step waits for each block's new weights as it gets to the block.
+    That is only safe if nothing else reads the model between steps.
+    """
+
+    def __init__(
+        self,
+        topology: Topology,
+        ledger: Ledger,
+        replica: Replica,
+        optimizer: Optimizer,
+        weights: Weights,
+    ) -> None:
+        self._topology, self._ledger, self._replica = topology, ledger, replica
+        self._optimizer, self._weights, self._teacher = optimizer, weights, weights.teacher
+        can_skip = optimizer.skips_on_device and not self._teacher.exists
+        self.runs_ahead = can_skip and topology.device.type != "cpu"
+        self.leaves_gathers = False
+
+    def unused(self) -> dict[str, float]:
+        """Entries for the ledger, whose totals `update` needs."""
+        used = self._replica.used
+        held = (r for bucket in self._replica.buckets if bucket.trainable for r in bucket.records)
+        return {f"unused/{record.name}": 1.0 for record in held if record not in used}
+
+    def update(
+        self,
+        idle: Mapping[str, float],
+        entries: list[Entry],
+        losses: Sequence[Tensor],
+        completed: Callable[[dict[str, float]], dict[str, float]],
+        number: int,
+    ) -> StepResult:
+        """`completed` adds to the totals of `entries` what `summary` needs beside them."""
+        optimizer, reducer, world = self._optimizer, self._replica.reducer, self._topology.world
+        used, sharing = self._used(under("unused", idle)), _Sharing(self._replica, self._weights)
+        learns = any(record.trainable for record in used)
+        with timeline.span("optimizer", "gradient norm"):
+            square = optimizer.squared_norm() + reducer.hidden_overflow()
+        runs_ahead = self.runs_ahead and learns
+        if runs_ahead:
+            # A loss that is not finite must stop the update too.
+            square = world.all_reduce(square + 0 * torch.stack(list(losses) or [square]).sum())
+        entries += [("norm", square, float(not runs_ahead or world.rank == 0))]
+        figures = Figures([*entries, ("sent", reducer.bytes_sent, 1.0)])
+        if runs_ahead:
+            with timeline.span("optimizer", "update"):
+                optimizer.start(square.sqrt(), used, sharing.start)
+        with timeline.span("totals"):
+            sums = completed(self._ledger.add(figures.add_up()))
+        loss, metrics = summary(sums)
+        norm = math.sqrt(sums.get("norm", 0.0))
+        if not (math.isfinite(loss + norm) or optimizer.scales_loss):
+            self._replica.finish_sharing()
+            raise _not_finite(number, loss, norm)
+        if not learns:
+            raise UserError(
+                "The loss has no gradient for any parameter. Look for a detach(), an item() or a "
+                "no_grad() on its way, and check that some parameters have requires_grad."
+            )
+        metrics |= {"ema_decay": self._teacher.decay} if self._teacher.exists else {}
+        norm = norm if math.isfinite(loss) else math.nan
+        with timeline.span("optimizer", "update"):
+            update = (
+                optimizer.finish(norm) if runs_ahead else optimizer.step(norm, used, sharing.start)
+            )
+            Pending(sharing.averages).wait()
+            if not self.leaves_gathers:
+                self._replica.finish_sharing()
+            metrics |= self._teacher.end_step(not update.skipped, self._topology)
+        reducer.feedback.settle(() if update.skipped else used)
+        sent = round(sums.get("sent", 0) / world.size)
+        outcome = update.grad_norm, update.skipped, metrics, update.learning_rate
+        return StepResult(loss, *outcome, gradient_bytes_sent=sent)
+
+    def _used(self, idle: Mapping[str, float]) -> set[ParameterRecord]:
+        """The parameters that had a gradient on any rank."""
+        records: Iterable[ParameterRecord] = self._weights.records
+        twins = self._topology.data.size * self._topology.tensor.size
+        if idle:
+            records = (r for r in records if idle.get(r.name, 0) < twins * len(r.stages))
+        return set(records)
+
+
+class _Sharing:
+    """Starts to send each shard's new weights to the other replicas, as soon as it has them."""
+
+    def __init__(self, replica: Replica, weights: Weights) -> None:
+        self._replica, self._teacher = replica, weights.teacher
+        self._buckets = {bucket.shard: bucket for bucket in replica.buckets}
+        self.averages: list[Pending] = []
+
+    def start(self, shard: BucketShard) -> None:
+        self._replica.share(self._buckets[shard])
+        self.averages.append(self._teacher.follow(self._buckets[shard]))
+
+
+def _not_finite(number: int, loss: float, norm: float) -> NotFiniteError:
+    return NotFiniteError(
+        f"Step {number} is not finite: its loss is {loss}, and its gradient norm {norm}. "
+        "The weights are as they were before it. Lower the learning rate, check that "
+        f"`count` is 0 where nothing is labelled, or set trainer.skip_steps to [{number}]."
+    )

@@ -1,0 +1,154 @@
+"""Runs each block in the cheapest way that gives the same result.
+
+The general way has the tuned path's mode see every call, and split tensors every operation. A block
+of library code is watched once, and then runs without what it has not needed.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from megatrain import trees
+from megatrain.ops import TunedPath, kept
+from megatrain.ops.binding import Forwards, is_plain_linear, linear_forward
+from megatrain.parallel.pipeline.anatomy import Anatomy, Run, Unit
+from megatrain.parallel.pipeline.effects import BufferCopies, Effects, attributes_restored
+from megatrain.parallel.pipeline.library import Library, own_forward
+
+# A block that the script keeps changing would be tried out at every step.
+_MOST_TRIALS = 16
+
+
+class Compiler(Protocol):
+    graphs: int
+
+    def note_weights(self, weights: Sequence[Tensor]) -> None: ...
+
+    def __call__(self, forward: Any, selective: bool, args: Any, kwargs: Any) -> Any: ...
+
+
+class Blocks:
+    """`closed` gives a `ClosedBlock` for a module that has tensor-split layers, or else None."""
+
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        tuned: TunedPath,
+        device: torch.device,
+        closed: Callable[[nn.Module], Any],
+        compiler: Compiler | None,
+    ) -> None:
+        self.anatomy, self.tuned, self.device = anatomy, tuned, device
+        self.closed, self.compiler = closed, compiler
+        self._blocks: dict[Unit, _Block] = {}
+
+    def run(self, unit: Unit, args: Any, kwargs: Any, selective: bool = False) -> Any:
+        """`selective` is for a compiled block: it then keeps only its products for backward."""
+        if (block := self._blocks.get(unit)) is None:
+            block = self._blocks[unit] = _Block(self, unit)
+        return block.run(args, kwargs, selective)
+
+
+class _Block:
+    def __init__(self, blocks: Blocks, unit: Unit) -> None:
+        self._blocks, self._unit, self._tuned = blocks, unit, blocks.tuned
+        self._code = Library(unit.module)
+        self._trials = 0
+
+    def run(self, args: Any, kwargs: Any, selective: bool) -> Any:
+        code, compiler = self._code, self._blocks.compiler
+        if code.refresh(self._blocks.anatomy.steps):
+            self._bind()
+        key = code.signature(args, kwargs) if code.is_library or self._closed else None
+        run: Callable[[Forwards, Any, Any], Any]
+        if compiler is not None:
+            run = functools.partial(self._compiled, selective)
+        elif code.is_library and key is not None:
+            run = functools.partial(self._watched, key)
+        else:
+            run = self._in_mode
+        if self._closed is None:
+            return run(self._forwards, args, kwargs)
+        # A trial runs the block twice more. Compiling a block is consent to that.
+        may_try = key is not None and not code.hooks and (code.is_library or compiler is not None)
+        if may_try and self._closed.is_possible:
+            split = self._closed.split_tokens(args, kwargs)
+            if split and (result := self._locally(key, run, *split)) is not NotImplemented:
+                return result
+        return (self._in_mode if compiler is None else run)(self._own, args, kwargs)
+
+    def _bind(self) -> None:
+        parts = list(self._unit.module.modules())[1:]
+        own = {part: own_forward(vars(part)) for part in parts}
+        self._closed = self._blocks.closed(self._unit.module)
+        self._own = self._forwards = Forwards(own)
+        if self._blocks.compiler is None:
+            plain = (part for part in parts if own[part] is None and is_plain_linear(part))
+            bound = {part: linear_forward(part, self._tuned.linear) for part in plain}
+            self._forwards = Forwards(own | bound)
+
+    def _in_mode(self, forwards: Forwards, args: Any, kwargs: Any) -> Any:
+        return forwards.call(lambda: self._unit.forward(*args, **kwargs))
+
+    def _watched(self, key: Hashable, forwards: Forwards, args: Any, kwargs: Any) -> Any:
+        tuned, needs_mode = self._tuned, self._code.learnt.get(key)
+        if needs_mode or tuned.watches_attention:
+            return self._in_mode(forwards, args, kwargs)
+        if needs_mode is False:
+            return forwards.call(tuned.without_mode, self._unit.forward, args, kwargs)
+        changes = tuned.changes
+        result = self._in_mode(forwards, args, kwargs)
+        self._code.learnt[key] = tuned.changes != changes
+        return result
+
+    def _compiled(self, selective: bool, forwards: Forwards, args: Any, kwargs: Any) -> Any:
+        return forwards.call(self._blocks.compiler, self._unit.forward, selective, args, kwargs)  # type: ignore[arg-type]
+
+    def _locally(self, key: Hashable, run: Any, args: Any, kwargs: Any, layout: Any) -> Any:
+        """The result on local tensors, or NotImplemented."""
+        learnt, compiler = self._code.learnt, self._blocks.compiler
+        key = key, layout and layout.dim
+        is_new = key not in learnt
+        if is_new:
+            learnt[key] = self._try_out(args, kwargs, layout)
+        if learnt[key] is None:
+            return NotImplemented
+        graphs = compiler.graphs if compiler else 0
+        result = self._closed.run(learnt[key], run, args, kwargs, layout)
+        # A new graph may be a path through the user's code that no trial has seen.
+        if compiler and compiler.graphs != graphs and not (is_new or self._code.is_library):
+            plan, before = self._try_out(args, kwargs, layout), learnt[key]
+            if plan is None or plan.partial != before.partial:
+                learnt[key] = None
+                return NotImplemented
+        return result
+
+    def _try_out(self, args: Any, kwargs: Any, layout: Any) -> Any:
+        self._trials += 1
+        if self._trials > _MOST_TRIALS or not trees.can_describe((args, kwargs)):
+            return None
+        return self._closed.try_out(self._in_mode, self._own, self._trial, args, kwargs, layout)
+
+    @contextmanager
+    def _trial(self, args: Any, kwargs: Any) -> Iterator[Callable[[], bool]]:
+        unit, modules = self._unit, list(self._unit.module.modules())
+        silent = Run(self._blocks.device)
+        silent.inside = unit
+        with (
+            silent.active(),
+            kept.using(None),
+            self._tuned.recomputing_attention(False),
+            saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+            attributes_restored(modules),
+            BufferCopies(modules).in_use(),
+        ):
+            effects = Effects(unit.module, args, kwargs)
+            try:
+                yield lambda: bool(effects.find())
+            finally:
+                effects.undo()

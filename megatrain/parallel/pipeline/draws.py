@@ -1,0 +1,76 @@
+"""Moves the generators to each unit's key, unless nothing is going to be drawn."""
+
+import random
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+import torch
+
+from megatrain import rng
+from megatrain.parallel.pipeline.library import Library
+
+
+class Draws:
+    """One run's. Each key follows from the last, and not from how much was drawn in between.
+
+    So a stage that skips a unit's work still makes the same draws after it.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._unseeded: list[str] | None = None
+        self._watched: Any = None
+
+    def before(self, name: str) -> int | None:
+        """Gives what `after` needs."""
+        if self._unseeded is not None:
+            self._unseeded.append(name)
+            return None
+        key = rng.address()
+        self._move(key, name)
+        return key
+
+    def after(self, key: int | None, name: str) -> None:
+        if key is not None:
+            self._move(key, name, "after")
+
+    def of_library(self, code: Library, signature: Hashable, call: Callable[[], Any]) -> Any:
+        """Call a whole library model. If it was seen to draw nothing, seed only after it."""
+        draws = code.learnt.get(signature)
+        if draws or self._unseeded is not None or self._watched is not None:
+            return call()
+        is_known = draws is not None
+        # torch's generators are cheap to look at, so they are checked on every call.
+        before = self._states(every=not is_known)
+        if is_known:
+            self._unseeded = []
+        else:
+            self._watched = before
+        try:
+            result = call()
+        finally:
+            names, last = self._unseeded, before if is_known else self._watched
+            self._unseeded = self._watched = None
+            code.learnt[signature] = last != self._states(every=not is_known)
+        if names:
+            key = rng.address()
+            for name in names:
+                key = rng.derive(key, name, "after")
+            rng.move_to(self._device, key)
+        return result
+
+    def _move(self, *keys: object) -> None:
+        is_still = bool(self._watched) and self._watched == self._states(every=True)
+        rng.seed(self._device, *keys)
+        if self._watched is not None:
+            self._watched = self._states(every=True) if is_still else ()
+
+    def _states(self, every: bool) -> tuple[Any, ...]:
+        with torch._C.DisableTorchFunction():
+            generators = dict.fromkeys((torch.default_generator, rng.generator(self._device)))
+            states = tuple(each.get_state().numpy().tobytes() for each in generators)
+        if not every:
+            return states
+        _, words, *rest = np.random.get_state()
+        return *states, np.asarray(words).tobytes(), rest, random.getstate()

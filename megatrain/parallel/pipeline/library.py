@@ -1,0 +1,93 @@
+"""Code that is the same on every call, so that one watched call tells what the others will do.
+
+That is assumed only of the modules of a few libraries, and only while nothing has been assigned to
+them, hooked into them or switched in them. A user's own code may do anything at any time.
+"""
+
+from collections.abc import Container, Hashable, Iterable
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_LIBRARIES = ("torch.nn.", "transformers.", "peft.", "megatrain.")
+_mode = itemgetter("training")
+
+
+class Library:
+    """A module and its parts, but for `idle` ones. `learnt` has what is known, by `signature`."""
+
+    def __init__(self, module: nn.Module, idle: Container[nn.Module] = ()) -> None:
+        self._module, self._idle = module, idle
+        self._attributes: list[dict[str, Any]] = []
+        self._copies: list[dict[str, Any]] = []
+        self._step: int | None = None
+        self.learnt: dict[Hashable, Any] = {}
+        self.is_library, self.hooks = False, 0
+
+    def refresh(self, step: int) -> bool:
+        """Once a step: forget all if the script has changed the modules. Says whether it has."""
+        if step == self._step:
+            return False
+        is_new, self._step = self._step is None, step
+        if not is_new and self._is_unchanged():
+            return False
+        modules = [module for module in self._module.modules() if module not in self._idle]
+        tables = [t for m in modules[1:] for t in (m._forward_hooks, m._forward_pre_hooks)]
+        configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
+        self._modules = [vars(module) for module in modules]
+        self._attributes = self._modules + [vars(config) for config in configs.values()]
+        self._attributes += [module._modules for module in modules if module._modules]
+        self._copies = [attributes.copy() for attributes in self._attributes]
+        self._tables, self.hooks = tables, sum(map(len, tables))
+        code = [*map(type, modules), *(hook for table in tables for hook in table.values())]
+        code += [own for each in self._modules if (own := own_forward(each)) is not None]
+        self.is_library = all(is_from_library(each) for each in code)
+        self.learnt.clear()
+        return True
+
+    def signature(self, args: Any, kwargs: dict[str, Any]) -> Hashable | None:
+        """None if the loss has added or removed a hook."""
+        if sum(map(len, self._tables)) != self.hooks:
+            return None
+        return bytes(map(_mode, self._modules)), kinds(args, kwargs)
+
+    def _is_unchanged(self) -> bool:
+        for attributes, copy in zip(self._modules, self._copies, strict=False):
+            copy["training"] = attributes["training"]  # It is part of the signature.
+        try:
+            return self._attributes == self._copies and sum(map(len, self._tables)) == self.hooks
+        except (RuntimeError, ValueError):  # A new tensor or array, which has no truth value.
+            return False
+
+
+def is_from_library(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith(_LIBRARIES)
+
+
+def own_forward(attributes: dict[str, Any]) -> Any:
+    """The `forward` that a script gave a module in place of its class's, if any."""
+    forward = attributes.get("forward")
+    return getattr(forward, "in_place_of", forward)
+
+
+def kinds(args: Any, kwargs: dict[str, Any]) -> Hashable:
+    """What may choose a call's path, without the sizes and numbers that change with a length."""
+    with torch._C.DisableTorchFunction():
+        return torch.is_grad_enabled(), _each(args), tuple(kwargs), _each(kwargs.values())
+
+
+def _each(values: Iterable[Any]) -> tuple[Any, ...]:
+    found: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if value is None or kind is bool or kind is str:
+            found.append(value)
+        elif isinstance(value, Tensor):
+            found.append((kind, value.ndim, value.requires_grad, value.dtype))
+        elif isinstance(value, tuple | list):
+            found.append(frozenset(_each(value)))
+        else:
+            found.append(kind)
+    return tuple(found)
