@@ -32,6 +32,7 @@ learning_rate_scheduler:
   learning_rate_decay_style: cosine
 
 training:
+  compile: true
   weight_decay: 0.1
 
 trainer:

@@ -3,8 +3,8 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -165,6 +165,19 @@ class Engine:
     def averaged(self) -> AbstractContextManager[None]:
         """Within this block, evaluation, `full_state_dict` and `export` use the moving average."""
         return self.weights.teacher.shown()
+
+    @contextmanager
+    def _unobserved(self) -> Iterator[None]:
+        """For a loop in which nothing but the engine reads the model.
+
+        At ZeRO stages 1 and 2, a step then ends while its new weights are still being gathered.
+        """
+        self._stepper.updater.leaves_gathers = True
+        try:
+            yield
+        finally:
+            self._stepper.updater.leaves_gathers = False
+        self._meet("the end of training")
 
     def place(self, batch: Any) -> None:
         """Learn from a training batch which stages use the weights outside the blocks.

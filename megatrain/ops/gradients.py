@@ -14,17 +14,13 @@ Work = Callable[[], None]
 class BackwardPass:
     def __init__(self) -> None:
         self.running = False
-        self._deferred: list[Work] | None = None
+        self.deferred: list[Work] | None = None
         self._at_once: set[GradientBuffer] = set()
 
     @property
     def uses_buffers(self) -> bool:
         """False in a loss's own `autograd.grad`, which wants its gradients back."""
         return self.running and not torch.is_grad_enabled()
-
-    @property
-    def is_deferring(self) -> bool:
-        return self._deferred is not None
 
     def run(
         self,
@@ -36,7 +32,7 @@ class BackwardPass:
         """With `defer`, give back the work on weight gradients undone, but for those `at_once`."""
         roots = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
         deferred: list[Work] = []
-        self.running, self._deferred = True, deferred if defer else None
+        self.running, self.deferred = True, deferred if defer else None
         self._at_once = set(at_once)
         try:
             if roots:
@@ -48,25 +44,25 @@ class BackwardPass:
                         allow_unreachable=True, accumulate_grad=True,
                     )  # fmt: skip
         finally:
-            self.running, self._deferred = False, None
+            self.running, self.deferred = False, None
         return deferred
 
     def would_defer(self, buffer: GradientBuffer | None) -> bool:
-        return self._deferred is not None and buffer not in self._at_once
+        return self.deferred is not None and buffer not in self._at_once
 
     def defers(self, buffer: GradientBuffer) -> bool:
         """Only a weight's first use waits. One that is used in a loop would keep all its inputs."""
-        if self._deferred is None or buffer in self._at_once:
+        if self.deferred is None or buffer in self._at_once:
             return False
         self._at_once.add(buffer)
         return True
 
     def later(self, work: Work) -> None:
         """Do `work` once the weight gradients that backward has passed so far really exist."""
-        if self._deferred is None:
+        if self.deferred is None:
             work()
         else:
-            self._deferred.append(work)
+            self.deferred.append(work)
 
     @staticmethod
     def finish(deferred: list[Work]) -> None:

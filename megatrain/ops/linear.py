@@ -12,56 +12,105 @@ from megatrain.ops import kept, products
 from megatrain.ops.exchange import Entry
 from megatrain.ops.gradients import BackwardPass, GradientBuffer
 
+_NO_ENTRY = None, None
+_linear, _is_grad_enabled = F.linear, torch.is_grad_enabled
+
+
+class Layer:
+    """What stays the same from one call of a weight to the next.
+
+    A 16-bit or large weight on a CPU needs `products`; any other is `direct`ly torch's to multiply.
+    """
+
+    __slots__ = ("accumulate", "backward", "bias_buffer", "buffer", "direct", "weight")
+
+    def __init__(
+        self,
+        weight: Tensor,
+        buffer: GradientBuffer | None,
+        bias_buffer: GradientBuffer | None,
+        backward: BackwardPass,
+    ) -> None:
+        self.buffer, self.bias_buffer, self.backward = buffer, bias_buffer, backward
+        # Autograd need not save one of the engine's own, which changes only between steps.
+        self.weight = weight if buffer is not None and weight.requires_grad else None
+        self.direct = products.is_left_to_torch(weight)
+        self.accumulate = products.accumulator(weight)
+
 
 class Linear(torch.autograd.Function):
-    """`buffers` are the weight's and the bias's, or None. The input has 2 or more dimensions."""
+    """The input has 2 or more dimensions. This runs for every layer, so it makes few calls."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        buffers: tuple[GradientBuffer | None, GradientBuffer | None],
-        backward: BackwardPass,
-    ) -> Tensor:
-        entry, part = getattr(input, "_entry", (None, None))
-        saved = input if part is None else part
-        ctx.save_for_backward(saved if ctx.needs_input_grad[1] else None, weight)
-        ctx.state = buffers, backward, entry
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer) -> Any:
+        entry, part = getattr(input, "_entry", _NO_ENTRY)
+        ctx.layer, ctx.entry = layer, entry
+        rows = input if part is None else part
+        if layer.weight is None:
+            ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        else:
+            ctx.to_save = (rows,)
         if kept.results is not None:
             return kept.results.of(products.linear, input, weight, bias)
+        if layer.direct and bias is None:
+            return _linear(input, weight)
         return products.linear(input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        input, weight = ctx.saved_tensors  # A recompute may start here, and needs the tuned path.
-        (weight_buffer, bias_buffer), backward, entry = ctx.state
-        wanted = ctx.needs_input_grad
-        for_input = for_weight = for_bias = None
+        layer, entry = ctx.layer, ctx.entry
+        saved = ctx.saved_tensors  # A recompute may start here, and needs the tuned path.
+        input, weight = saved[0], saved[1] if layer.weight is None else layer.weight
+        input_learns, weight_learns, bias_learns, _ = ctx.needs_input_grad
+        for_input = None
         with DisableTorchFunction() if type(gradient) is Tensor else nullcontext():
-            if not backward.uses_buffers:
-                weight_buffer = bias_buffer = None
-            if entry is not None and wanted[1] and not backward.would_defer(weight_buffer):
+            if entry is not None and weight_learns and not layer.backward.would_defer(layer.buffer):
                 entry.start_gathering(input)
-            if wanted[0]:
-                for_input = products.input_gradient(gradient, weight)
-            if wanted[1] and weight_buffer:
-                add_weight_gradient(backward, weight_buffer, gradient, input, entry)
-            elif wanted[1]:
-                rows = input if entry is None else entry.whole(input)
-                for_weight = products.linear(gradient.flatten(0, -2).t(), rows.flatten(0, -2).t())
-            if wanted[2] and bias_buffer:
-                total, empty = bias_buffer()
-                summed = gradient.flatten(0, -2).sum(0, dtype=total.dtype)
-                (total.copy_ if empty else total.add_)(summed)
-            elif wanted[2]:
-                for_bias = gradient.flatten(0, -2).sum(0)
-        return for_input, for_weight, for_bias, None, None
+            if input_learns and layer.direct:
+                for_input = gradient.matmul(weight)
+            elif input_learns:
+                for_input = products.linear(gradient, weight.t())
+            rows = gradient.flatten(0, -2)
+            own = weight_and_bias_gradients(layer, rows, input, entry, weight_learns, bias_learns)
+        return for_input, *own, None
 
 
-# Function.apply's own checks cost as much as a small product. The caller has made them.
-linear = super(torch.autograd.Function, Linear).apply
+def weight_and_bias_gradients(
+    layer: Layer,
+    gradient: Tensor,
+    input: Tensor,
+    entry: Entry | None,
+    weight_learns: bool,
+    bias_learns: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    """Those that autograd must pass on; the others go to their buffers. `gradient` is a matrix."""
+    backward, buffer = layer.backward, layer.buffer
+    # A loss's own `autograd.grad` wants its gradients back.
+    uses_buffers = backward.running and not _is_grad_enabled()
+    for_weight = for_bias = None
+    if weight_learns and not (uses_buffers and buffer):
+        rows = input if entry is None else entry.whole(input)
+        for_weight = products.linear(gradient.t(), rows.flatten(0, -2).t())
+    elif weight_learns and buffer and entry is None and backward.deferred is None:
+        total, empty = buffer()
+        layer.accumulate(total, gradient.t(), input.flatten(0, -2), beta=not empty)
+    elif weight_learns and buffer:
+        add_weight_gradient(backward, buffer, gradient, input, entry)
+    if bias_learns and uses_buffers and layer.bias_buffer:
+        total, empty = layer.bias_buffer()
+        (total.copy_ if empty else total.add_)(gradient.sum(0, dtype=total.dtype))
+    elif bias_learns:
+        for_bias = gradient.sum(0)
+    return for_weight, for_bias
+
+
+def unchecked(function: Any) -> Any:
+    """Its `apply`, without the checks that torch wraps around both passes. They cost a product."""
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply
+
+
+linear = unchecked(Linear)
 
 
 def add_weight_gradient(

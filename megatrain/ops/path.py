@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from megatrain.ops import batch_norm, dropout, float8, kept, logits, loss, precision, products
 from megatrain.ops.gradients import BackwardPass, GradientBuffer
-from megatrain.ops.linear import Embedding, linear
+from megatrain.ops.linear import Embedding, Layer, linear
 
 _PLAIN = (Tensor, nn.Parameter)
 _is_autocasting = torch._C._is_any_autocast_enabled
@@ -92,6 +92,14 @@ class TunedPath(TorchFunctionMode):
         finally:
             torch._C._push_on_torch_function_stack(self)
 
+    def with_mode(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Within a call of `without_mode`, go back into the mode."""
+        torch._C._push_on_torch_function_stack(self)
+        try:
+            return function(*args)
+        finally:
+            torch._C._pop_torch_function_stack()
+
     @property
     def watches_attention(self) -> bool:
         return self._recompute_attention or kept.results is not None
@@ -121,12 +129,12 @@ class TunedPath(TorchFunctionMode):
             self._recompute_attention = False
 
     def _buffer(self, weight: Tensor) -> GradientBuffer | None:
+        # A user's hook on a weight must see its gradient.
         return None if weight._backward_hooks else self.buffers.get(id(weight))
 
     # Each kernel gives None to leave a call to torch.
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-        # This runs for every layer of every micro-batch, so the usual case takes few calls.
         key, dtype = id(weight), weight.dtype
         if not _is_dense(input):
             return None
@@ -140,27 +148,26 @@ class TunedPath(TorchFunctionMode):
             if not self._mixed or input.dtype != torch.float32:
                 return None
             input = input.to(dtype)
-        # A user's hook on a weight must see its gradient.
-        buffer = None if weight._backward_hooks else self.buffers.get(key)
-        buffers = buffer, None if bias is None else self._buffer(bias)
+        buffer = self._buffer(weight)
+        layer = Layer(weight, buffer, None if bias is None else self._buffer(bias), self.backward)
         if key in self._classes and self._is_large_head(input, self._classes[key]):
             head = loss.Head(weight, bias, self._classes[key], buffer, self.backward, self.softmax)
-            return logits.Logits.of(input, head, functools.partial(self._plain_head, head, buffers))
+            return logits.Logits.of(input, head, functools.partial(self._plain_head, head, layer))
         if (
             (buffer and weight.requires_grad and torch.is_grad_enabled())
             or kept.results is not None
             or (weight.is_cpu and _needs_other_product(input, weight, bias))
         ):
-            return linear(input, weight, bias, buffers, self.backward)
+            return linear(input, weight, bias, layer)
         return None
 
     @staticmethod
     def _is_large_head(input: Tensor, classes: int) -> bool:
         return logits.unread is not None and input.shape[:-1].numel() * classes >= FEWEST_LOGITS
 
-    def _plain_head(self, head: loss.Head, buffers: Any, input: Tensor) -> Tensor:
+    def _plain_head(self, head: loss.Head, layer: Layer, input: Tensor) -> Tensor:
         with DisableTorchFunction(), torch.autocast(input.device.type, enabled=False):
-            return linear(input, head.weight, head.bias, buffers, self.backward)
+            return linear(input, head.weight, head.bias, layer)
 
     def _embedding(
         self,

@@ -7,6 +7,8 @@ MEGATRAIN_ONEDNN=0 or 1 overrules it.
 
 import functools
 import os
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -44,9 +46,13 @@ def is_faster(input: Tensor, weight: Tensor, other: Tensor | None = None) -> boo
     )
 
 
+def is_left_to_torch(weight: Tensor) -> bool:
+    return not weight.is_cpu or (weight.dtype not in HALF and weight.numel() < _FEWEST_WEIGHTS)
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`. The result is no view, so that an autograd function may give it."""
-    if weight.is_cpu and (weight.dtype in HALF or weight.numel() >= _FEWEST_WEIGHTS):
+    if not is_left_to_torch(weight):
         if (dtype := product_dtype(weight.dtype, True)) != weight.dtype:
             wide = None if bias is None else bias.to(dtype)
             return linear(input.to(dtype), weight.to(dtype), wide).to(weight.dtype)
@@ -59,25 +65,32 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
     """`gradient @ weight`."""
-    if weight.is_cpu and (weight.dtype in HALF or weight.numel() >= _FEWEST_WEIGHTS):
-        return linear(gradient, weight.t())
-    return gradient.matmul(weight)
+    return gradient.matmul(weight) if is_left_to_torch(weight) else linear(gradient, weight.t())
 
 
 def add_weight_gradient(total: Tensor, empty: bool, gradient: Tensor, input: Tensor) -> None:
     """`total += gradient.T @ input`, over all their rows. An `empty` total's values are ignored."""
-    left, rows, beta = gradient.flatten(0, -2).t(), input.flatten(0, -2), 0 if empty else 1
-    if left.dtype in HALF and product_dtype(left.dtype, left.is_cpu) != left.dtype:
-        left, rows = left.to(total.dtype), rows.to(total.dtype)
-    if left.dtype in HALF and widens_products(total.device):
+    _accumulate(total, gradient.flatten(0, -2).t(), input.flatten(0, -2), beta=not empty)
+
+
+def accumulator(weight: Tensor) -> Callable[..., Any]:
+    """`Tensor.addmm_`, for the buffer of this weight's gradient, with a `beta` of 0 or 1."""
+    return Tensor.addmm_ if is_left_to_torch(weight) and weight.dtype not in HALF else _accumulate
+
+
+def _accumulate(total: Tensor, left: Tensor, right: Tensor, beta: bool) -> None:
+    is_half = left.dtype in HALF
+    if is_half and widens_products(total.device):
         # Not torch.addmm, whose operands the tuned path would cast to one dtype.
-        torch.ops.aten.addmm.dtype_out(total, left, rows, total.dtype, beta=beta, out=total)
-    elif left.dtype in HALF:
-        (total.copy_ if empty else total.add_)(left @ rows)
-    elif total.is_cpu and is_faster(rows, total, left):
-        (total.copy_ if empty else total.add_)(_onednn(left, rows.contiguous().t(), None))
+        torch.ops.aten.addmm.dtype_out(total, left, right, total.dtype, beta=int(beta), out=total)
+    elif is_half and product_dtype(left.dtype, left.is_cpu) != left.dtype:
+        _accumulate(total, left.to(total.dtype), right.to(total.dtype), beta)
+    elif is_half:
+        (total.add_ if beta else total.copy_)(left @ right)
+    elif is_faster(right, total, left):
+        (total.add_ if beta else total.copy_)(_onednn(left, right.contiguous().t(), None))
     else:
-        total.addmm_(left, rows, beta=beta)
+        total.addmm_(left, right, beta=beta)
 
 
 def _onednn(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -84,7 +84,8 @@ class Trainer:
                 self._evaluate_and_log()
             elif self._state.evaluation_due and self._has_registered_state():
                 self._evaluate()  # again: what it did to that state came after the save
-            request = self._take_steps(total) if steps_left else 0
+            with self.engine._unobserved() if self._is_built_in() else nullcontext():
+                request = self._take_steps(total) if steps_left else 0
             self._saving.collect()
             on_rank_0(world, self._reports.finish)
             if request:
@@ -130,6 +131,12 @@ class Trainer:
     def _has_registered_state(self) -> bool:
         holders = self.engine.checkpoints.registered.values()
         return not all(isinstance(holder, Files | RunState) for holder in holders)
+
+    def _is_built_in(self) -> bool:
+        """Whether this is one of the workloads, with no code of a user's between its steps."""
+        parts = (self.engine.model, *self._callbacks)
+        are_ours = all(type(part).__module__.startswith("megatrain.") for part in parts)
+        return are_ours and self.engine.config.workload is not None
 
     def _total_steps(self) -> int | None:
         """With no length in the config a run is one epoch, however often it is started."""

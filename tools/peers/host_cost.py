@@ -13,6 +13,7 @@ cannot run that. `--split` gives the layers of a pipeline's two stages.
 """
 
 import argparse
+import importlib
 import json
 import statistics
 import sys
@@ -159,6 +160,8 @@ def megatrain(tensor=1, pipe=1, data=1, zero=0):
     def build(args):
         import megatrain as mt
 
+        if args.sliced_loss:
+            importlib.import_module("megatrain.ops.path").FEWEST_LOGITS = 0
         sizes = {
             "model_parallel_size": tensor,
             "pipe_parallel_size": pipe,
@@ -224,6 +227,9 @@ def measure(words):
         "timeout": 120,
     }.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument(
+        "--sliced-loss", action="store_true", help="as megatrain has it for a large vocabulary"
+    )
     parser.add_argument("--split", type=lambda text: [int(each) for each in text.split(",")])
     args = parser.parse_args(words)
     if args.split:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from megatrain.absent import Absent
 from megatrain.parallel.data.reducer import Reducer
@@ -90,14 +91,14 @@ class Slot:
 class Bucket:
     """`block` is the one block that uses these weights, if there is one.
 
-    `average` holds their moving averages, and is gathered and released with them. The gradients
-    of `vectors` are small, so they wait in `.grad` until many can be added in one call.
+    `average` holds their moving averages, and is gathered and released with them. What
+    autograd gives the `collected` slots waits in `.grad`, until many can be added in one call.
     """
 
     def __init__(self, slots: Sequence[Slot], block: int | None, group: Group, stage: int) -> None:
         self.slots, self.block, self.trainable = slots, block, slots[0].record.trainable
         self.records = [slot.record for slot in slots]
-        self.vectors = [slot for slot in slots if self.trainable and len(slot.record.shape) < 2]
+        self.collected = [slot for slot in slots if self.trainable and len(slot.record.shape) < 2]
         self._group, self._stage = group, stage
         self._offsets: dict[Slot, int] = {}
         end = 0
@@ -110,6 +111,7 @@ class Bucket:
         self._own = slice(first, first + self._length // shards)
         like = slots[0].stand_in
         self.sum_dtype = torch.promote_types(like.dtype, torch.float32)
+        self.is_16_bit = self.sum_dtype != like.dtype
         self._weights = torch.empty(self._length, dtype=like.dtype, device=like.device)
         own = self._weights[self._own]
         own = torch.zeros_like(own) if stage == 3 else own.zero_()
@@ -117,6 +119,7 @@ class Bucket:
         self._gathering: Pending | None = None
         self._kept: Tensor | None = None
         self._sums: Tensor | None = None
+        self._kept_views: dict[Slot, Tensor] = {}
         self._written: dict[Slot, Tensor] = {}
         self.is_reduced = False
         averages = [slot.average for slot in slots if slot.average]
@@ -129,6 +132,9 @@ class Bucket:
             slot.parameter.data = self._view(self._weights, slot)
             slot.parameter.grad = None
             slot.show(True)
+        # Autograd would make and free these nodes anew for each micro-batch.
+        learning = (slot.parameter for slot in self.slots if slot.parameter.requires_grad)
+        self._accumulators = [get_gradient_edge(parameter).node for parameter in learning]
         self._gathering = Pending()
         if self.average:
             self.average.attach()
@@ -176,8 +182,12 @@ class Bucket:
         """Where `slot`'s gradient adds up, and whether that holds nothing yet."""
         if (total := self._written.get(slot)) is not None:
             return total, False
-        self._written[slot] = self._view(self._open_sums(), slot)
-        return self._written[slot], True
+        sums = self._open_sums()
+        views = self._kept_views if sums is self._kept else {}
+        if slot not in views:
+            views[slot] = self._view(sums, slot)
+        self._written[slot] = views[slot]
+        return views[slot], True
 
     def reduce(self, reducer: Reducer, only: Container[ParameterRecord] | None = None) -> Pending:
         """Start adding all replicas' sums into the shard. Later gradients start a new sum.
@@ -230,15 +240,15 @@ class Bucket:
         return Segment(slot.record, low - offset, low - self._own.start, high - low)
 
 
-def take_vector_gradients(buckets: Iterable[Bucket]) -> None:
-    """Move what autograd has left in the vectors' `.grad` to their buckets."""
+def collect_gradients(buckets: Iterable[Bucket]) -> None:
+    """Move what autograd has left in the collected slots' `.grad` to their buckets."""
     moves: dict[bool, tuple[list[Tensor], list[Tensor]]] = {True: ([], []), False: ([], [])}
     for bucket in buckets:
-        for slot in bucket.vectors:
+        for slot in bucket.collected:
             if (gradient := slot.parameter.grad) is not None:
                 total, empty = bucket.gradient(slot)
                 moves[empty][0].append(total)
-                moves[empty][1].append(gradient)
+                moves[empty][1].append(gradient.to_dense() if gradient.is_sparse else gradient)
                 slot.parameter.grad = None
     for empty, (totals, gradients) in moves.items():
         if totals:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from megatrain.config.optimizer import OptimizerConfig
 from megatrain.errors import ReplayMiss
 from megatrain.ops.gradients import GradientBuffer
-from megatrain.parallel.data.bucket import Bucket, take_vector_gradients
+from megatrain.parallel.data.bucket import Bucket, Slot, collect_gradients
 from megatrain.parallel.data.compression import CompressingReducer
 from megatrain.parallel.data.copies import average_unsplit
 from megatrain.parallel.data.norm_group import NormGroup
@@ -80,8 +80,8 @@ class Replica:
         self.reducer.add(bucket.records, bucket.sum_dtype)
         for slot in bucket.slots:
             self.buffers[id(slot.parameter)] = functools.partial(bucket.gradient, slot)
-            if slot not in bucket.vectors:
-                slot.parameter.register_post_accumulate_grad_hook(self._take_gradient)
+            if slot not in bucket.collected:
+                self._watch(bucket, slot)
 
     def remove(self, bucket: Bucket) -> None:
         self.buckets.remove(bucket)
@@ -162,7 +162,7 @@ class Replica:
         with self._sweeping(sweep):
             yield
         # In 16 bits, autograd must not add the next micro-batch's gradients to these.
-        take_vector_gradients(self.buckets)
+        collect_gradients(bucket for bucket in self.buckets if bucket.is_16_bit)
 
     def weight_gradients(self, blocks: range, last: bool) -> AbstractContextManager[None]:
         deferred = self._deferred(blocks) if self.reduces(last) else range(0)
@@ -245,7 +245,7 @@ class Replica:
         buckets = [bucket for bucket in buckets if bucket.trainable]
         if buckets and self._reductions_hold_memory:
             self._wait_for_reductions(leave=1)
-        take_vector_gradients(buckets)
+        collect_gradients(buckets)
         for bucket in buckets:
             self.used |= bucket.written
             self._reductions.append(bucket.reduce(self.reducer, only))
@@ -256,6 +256,7 @@ class Replica:
 
     def _finish_gradients(self) -> None:
         trainable = [bucket for bucket in self.buckets if bucket.trainable]
+        collect_gradients(trainable)
         for bucket in trainable:
             if not bucket.is_reduced:
                 self._reduce([bucket])
@@ -280,10 +281,18 @@ class Replica:
         votes = torch.frombuffer(bytearray([*flags, False]), dtype=torch.uint8)
         return self._topology.data.all_reduce(votes, dist.ReduceOp.MAX).bool().tolist()[:-1]
 
-    def _take_gradient(self, parameter: nn.Parameter | Tensor) -> None:
-        with torch._C.DisableTorchFunction():  # The tuned path would see each of these calls.
-            gradient = parameter.grad
-            if self._training and gradient is not None:
-                total, empty = self.buffers[id(parameter)]()
-                (total.copy_ if empty else total.add_)(gradient.to_dense())
-                parameter.grad = None
+    def _watch(self, bucket: Bucket, slot: Slot) -> None:
+        """A matrix's gradient is large, so it moves to its bucket as soon as autograd gives it."""
+
+        def take(parameter: Tensor) -> None:
+            with torch._C.DisableTorchFunction():  # The tuned path would see each of these calls.
+                if self._training and parameter.grad is None:
+                    # Its layer writes to the bucket itself, so this call is wasted each time.
+                    hook.remove()
+                    bucket.collected.append(slot)
+                elif self._training and parameter.grad is not None:
+                    total, empty = bucket.gradient(slot)
+                    (total.copy_ if empty else total.add_)(parameter.grad.to_dense())
+                    parameter.grad = None
+
+        hook = slot.parameter.register_post_accumulate_grad_hook(take)

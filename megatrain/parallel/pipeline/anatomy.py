@@ -19,6 +19,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from megatrain.errors import UserError
+from megatrain.ops.binding import class_forward
 from megatrain.parallel.pipeline.draws import Draws
 from megatrain.parallel.pipeline.library import Library, is_from_library
 
@@ -124,7 +125,7 @@ class Anatomy:
                 is_block = module in first
                 placed = is_block or _has_state(module)
                 block_index = first.get(module, min(home) if len(home) == 1 else None)
-                self.units.append(Unit(name, module, block_index, placed, _class_forward(module)))
+                self.units.append(Unit(name, module, block_index, placed, class_forward(module)))
         self.steps = 0
         self.elsewhere: set[nn.Module] = set()  # The parts of other stages' blocks.
         self._interceptors = [(unit, self._interceptor(unit)) for unit in self.units]
@@ -174,7 +175,7 @@ class Anatomy:
         return _in_place_of(unit, forward)
 
     def _library_interceptor(self, module: nn.Module) -> tuple[Unit, Callable[..., Any]]:
-        unit = Unit("", module, None, False, _class_forward(module))
+        unit = Unit("", module, None, False, class_forward(module))
         code = Library(module, self.elsewhere)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -185,10 +186,6 @@ class Anatomy:
             return run.call_library(code, unit.forward, args, kwargs)
 
         return unit, _in_place_of(unit, forward)
-
-
-def _class_forward(module: nn.Module) -> Callable[..., Any]:
-    return type(module).forward.__get__(module)
 
 
 def _in_place_of(unit: Unit, interceptor: Callable[..., Any]) -> Callable[..., Any]:

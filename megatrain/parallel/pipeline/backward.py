@@ -86,7 +86,7 @@ def report_backward(stage: Stage, block: int, result: Any) -> None:
     def arrived(gradient: Tensor) -> None:
         if not stage.residency.gathers:  # Else `gather_on_use` does, and only when it must.
             stage.residency.reach(block)
-        if stage.tuned.backward.is_deferring:
+        if stage.tuned.backward.deferred is not None:
             stage.tuned.backward.later(lambda: stage.residency.reach(block))
 
     for tensor in map(stage.local, trees.tensors(result)):

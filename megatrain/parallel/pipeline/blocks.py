@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from megatrain import trees
-from megatrain.ops import TunedPath, kept
-from megatrain.ops.binding import Forwards, is_plain_linear, linear_forward
+from megatrain.ops import TunedPath, bound, kept
+from megatrain.ops.binding import Forwards, is_plain_linear
 from megatrain.parallel.pipeline.anatomy import Anatomy, Run, Unit
 from megatrain.parallel.pipeline.effects import BufferCopies, Effects, attributes_restored
 from megatrain.parallel.pipeline.library import Library, own_forward
@@ -65,6 +65,9 @@ class _Block:
         if code.refresh(self._blocks.anatomy.steps):
             self._bind()
         key = code.signature(args, kwargs) if code.is_library or self._closed else None
+        tuned = self._tuned
+        if code.learnt.get(key) is False and not (self._closed or tuned.watches_attention):
+            return self._bare.call(tuned.without_mode, self._unit.forward, args, kwargs)
         run: Callable[[Forwards, Any, Any], Any]
         if compiler is not None:
             run = functools.partial(self._compiled, selective)
@@ -87,10 +90,14 @@ class _Block:
         own = {part: own_forward(vars(part)) for part in parts}
         self._closed = self._blocks.closed(self._unit.module)
         self._own = self._forwards = Forwards(own)
-        if self._blocks.compiler is None:
-            plain = (part for part in parts if own[part] is None and is_plain_linear(part))
-            bound = {part: linear_forward(part, self._tuned.linear) for part in plain}
-            self._forwards = Forwards(own | bound)
+        if self._blocks.compiler is None and self._closed is None:
+            plain = [part for part in parts if own[part] is None and is_plain_linear(part)]
+            layers = bound.bind(
+                self._tuned, self._unit.module, plain, self._code.is_library
+            ).items()
+            self._forwards = Forwards(own | {part: each.inside_mode for part, each in layers})
+            bare = own | {part: each.outside_mode for part, each in layers}
+            self._bare = Forwards(bare, skip_hooks=not self._code.hooks)
 
     def _in_mode(self, forwards: Forwards, args: Any, kwargs: Any) -> Any:
         return forwards.call(lambda: self._unit.forward(*args, **kwargs))

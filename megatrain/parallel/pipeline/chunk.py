@@ -66,11 +66,15 @@ class ChunkRun(Run):
         self._stage, self._chunk, self._program, self._route = stage, chunk, program, program.route
         self._keep, self._reports, self._replay = keep, reports, replay
         self._received = received.values
-        self._is_last = chunk == stage.layout.last
+        self._is_last, self._is_alone = chunk == stage.layout.last, stage.layout.last == 0
         self._final_call = None if self._is_last else self._route.last_call(chunk)
         self._calls = itertools.count()
         self._watched: set[int] = set()
         self._collecting: tuple[str, ...] | None = None
+        self._is_outside_mode, self._changes_in_units = False, 0
+        self._modes = (
+            torch._C._len_torch_function_stack() + 1
+        )  # With none on top of the tuned path.
         self._cleanup = ExitStack()
         self._placeholders: tuple[Any, Any] = None, None
         passing = {key: v for key, v in received.values.items() if self._route.leaves(key, chunk)}
@@ -103,9 +107,29 @@ class ChunkRun(Run):
         if signature is None:
             return forward(*args, **kwargs)
         key = self._chunk, signature
-        return self.draws.of_library(code, key, lambda: forward(*args, **kwargs))
+        return self.draws.of_library(
+            code, key, lambda: self._glue(code, key, forward, args, kwargs)
+        )
+
+    def _glue(self, code: Library, key: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+        """Outside the tuned path's mode, if that was seen to change nothing but in the units."""
+        tuned, needs_mode = self._stage.tuned, code.learnt.get((key, "mode"))
+        if needs_mode is False and torch._C._len_torch_function_stack() == self._modes:
+            self._is_outside_mode = True
+            try:
+                return tuned.without_mode(forward, args, kwargs)
+            finally:
+                self._is_outside_mode = False
+        before = tuned.changes - self._changes_in_units
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            changed = tuned.changes - self._changes_in_units != before
+            code.learnt[key, "mode"] = changed or bool(needs_mode)
 
     def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._is_alone:
+            return self._compute(unit, args, kwargs)
         index, calls = next(self._calls), self._route.calls
         if index >= len(calls):
             self._require_own(unit)
@@ -206,6 +230,15 @@ class ChunkRun(Run):
             raise _Done
 
     def _compute(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tuned = self._stage.tuned
+        if self._is_outside_mode:
+            return tuned.with_mode(self._compute_in_mode, unit, args, kwargs)
+        before = tuned.changes
+        result = self._compute_in_mode(unit, args, kwargs)
+        self._changes_in_units += tuned.changes - before
+        return result
+
+    def _compute_in_mode(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stage, block = self._stage, unit.block
         if block is None:
             return unit.forward(*args, **kwargs)
@@ -215,6 +248,8 @@ class ChunkRun(Run):
         if stage.residency.gathers:
             with gather_on_use(stage.residency, block):
                 result = self._with_recompute(unit, block, args, kwargs)
+        elif stage.recompute == "disabled":
+            result = stage.blocks.run(unit, args, kwargs)
         else:
             result = self._with_recompute(unit, block, args, kwargs)
         if self._reports and block not in self._watched:
@@ -248,8 +283,6 @@ class ChunkRun(Run):
     def _require_own(self, unit: Unit) -> None:
         """Past the end of the route, the last chunk is on its own."""
         layout = self._stage.layout
-        if layout.last == 0:
-            return
         if self._route.unread is None:
             raise self._diverged(unit.name)
         if unit.block is not None and unit.block not in layout.blocks[self._chunk]:

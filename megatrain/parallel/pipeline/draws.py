@@ -11,6 +11,15 @@ from megatrain import rng
 from megatrain.parallel.pipeline.library import Library
 
 
+class _State:
+    def __init__(self, values: torch.Tensor) -> None:
+        self._values = values
+
+    def __eq__(self, other: Any) -> bool:
+        with torch._C.DisableTorchFunction():
+            return torch.equal(self._values, other._values)
+
+
 class Draws:
     """One run's. Each key follows from the last, and not from how much was drawn in between.
 
@@ -67,9 +76,8 @@ class Draws:
             self._watched = self._states(every=True) if is_still else ()
 
     def _states(self, every: bool) -> tuple[Any, ...]:
-        with torch._C.DisableTorchFunction():
-            generators = dict.fromkeys((torch.default_generator, rng.generator(self._device)))
-            states = tuple(each.get_state().numpy().tobytes() for each in generators)
+        generators = dict.fromkeys((torch.default_generator, rng.generator(self._device)))
+        states = tuple(_State(each.get_state()) for each in generators)
         if not every:
             return states
         _, words, *rest = np.random.get_state()

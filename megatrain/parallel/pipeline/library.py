@@ -5,14 +5,17 @@ them, hooked into them or switched in them. A user's own code may do anything at
 """
 
 from collections.abc import Container, Hashable, Iterable
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_LIBRARIES = ("torch.nn.", "transformers.", "peft.", "megatrain.")
+_LIBRARIES = ("torch.nn.", "transformers.", "kernels.", "peft.", "megatrain.")
 _mode = itemgetter("training")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hook_tables = attrgetter(*_HOOKS)
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
 
 
 class Library:
@@ -34,7 +37,7 @@ class Library:
         if not is_new and self._is_unchanged():
             return False
         modules = [module for module in self._module.modules() if module not in self._idle]
-        tables = [t for m in modules[1:] for t in (m._forward_hooks, m._forward_pre_hooks)]
+        tables = [table for module in modules[1:] for table in _hook_tables(module)] + _GLOBAL_HOOKS
         configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
         self._modules = [vars(module) for module in modules]
         self._attributes = self._modules + [vars(config) for config in configs.values()]
@@ -43,13 +46,14 @@ class Library:
         self._tables, self.hooks = tables, sum(map(len, tables))
         code = [*map(type, modules), *(hook for table in tables for hook in table.values())]
         code += [own for each in self._modules if (own := own_forward(each)) is not None]
-        self.is_library = all(is_from_library(each) for each in code)
+        is_compiled = any(each.get("_compiled_call_impl") for each in self._modules)
+        self.is_library = all(map(is_from_library, code)) and not is_compiled
         self.learnt.clear()
         return True
 
     def signature(self, args: Any, kwargs: dict[str, Any]) -> Hashable | None:
         """None if the loss has added or removed a hook."""
-        if sum(map(len, self._tables)) != self.hooks:
+        if (self.hooks or any(self._tables)) and sum(map(len, self._tables)) != self.hooks:
             return None
         return bytes(map(_mode, self._modules)), kinds(args, kwargs)
 

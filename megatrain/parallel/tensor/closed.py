@@ -22,6 +22,7 @@ from megatrain.ops.binding import (
     Forward,
     Forwards,
     LinearOperation,
+    class_forward,
     is_plain_linear,
     linear_forward,
 )
@@ -168,7 +169,9 @@ class ClosedBlock:
         for row in self._rows:
             forwards[row] = linear_forward(row, _row(operations.linear, operations.leave, tokens))
         for entry in self._entries:
-            forwards[entry] = _entering(forwards[entry] or _own(entry), operations.enter, tokens)
+            forwards[entry] = _entering(
+                forwards[entry] or class_forward(entry), operations.enter, tokens
+            )
         return Forwards(forwards)
 
     def _drawn(
@@ -217,10 +220,6 @@ def _is_close(found: Tensor, expected: Tensor) -> bool:
     """Only the order of sums may differ. A missing rank's share would be far larger than that."""
     tolerance = 0.05 if found.dtype.itemsize == 2 else 1e-3
     return bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())
-
-
-def _own(module: nn.Module) -> Forward:
-    return type(module).forward.__get__(module)
 
 
 def _entering(forward: Forward, enter: Edge, tokens: int | None) -> Forward:

@@ -1,0 +1,157 @@
+"""A `forward` for each plain linear layer of a block, which reaches its product in few calls."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction
+
+from megatrain.ops import products
+from megatrain.ops.linear import Layer, linear, unchecked, weight_and_bias_gradients
+from megatrain.ops.path import TunedPath
+
+# By these names, layers of one module usually read the same input.
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("gate_proj", "up_proj"))
+_is_autocasting = torch._C._is_any_autocast_enabled
+_is_transforming = torch._C._are_functorch_transforms_active
+_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # type: ignore[attr-defined]
+
+
+def bind(
+    tuned: TunedPath, block: nn.Module, layers: Sequence[nn.Module], join: bool
+) -> dict[nn.Module, "BoundLinear"]:
+    bound = {module: BoundLinear(tuned, module) for module in layers}
+    for parent in block.modules() if join else ():
+        for names in _SIBLINGS:
+            found = [bound.get(parent._modules.get(name)) for name in names]  # type: ignore[arg-type]
+            members = [each for each in found if each is not None]
+            if len({each.weight.shape[1] for each in members}) == 1 and len(members) > 1:
+                siblings = _Siblings(members)
+                for member in members:
+                    member.siblings = siblings
+    return bound
+
+
+class BoundLinear:
+    def __init__(self, tuned: TunedPath, module: nn.Module) -> None:
+        self._tuned = tuned
+        self._parameters: dict[str, Any] = module._parameters
+        self.weight: Any = self._parameters["weight"]
+        self.bias: Any = self._parameters["bias"]
+        buffers = tuned.buffers.get(id(self.weight)), tuned.buffers.get(id(self.bias))
+        self.layer, self._dtype = Layer(self.weight, *buffers, tuned.backward), self.weight.dtype
+        self._is_usual = self.layer.weight is not None and id(self.weight) not in tuned.eight_bit
+        self._is_usual &= self.bias is None or (self.bias.dtype, self.bias.ndim) == (self._dtype, 1)
+        self.siblings: _Siblings | None = None
+
+    def outside_mode(self, input: Tensor) -> Tensor:
+        siblings = self.siblings
+        if siblings is not None and siblings.input is input and (output := siblings.take(self)):
+            return output[0]
+        if (
+            type(input) is Tensor
+            and input.dtype is self._dtype
+            and input.ndim > 1
+            and self.is_unchanged()
+            and not (_is_autocasting() or _is_transforming() or input.is_nested)
+        ):
+            if siblings is not None and (output := siblings.compute(self, input)):
+                return output[0]
+            return linear(input, self.weight, self.bias, self.layer)
+        return self._tuned.linear(input, self._parameters["weight"], self._parameters["bias"])
+
+    def inside_mode(self, input: Tensor) -> Tensor:
+        if type(input) is Tensor and self._parameters["weight"] is self.weight and self._is_usual:
+            with DisableTorchFunction():
+                if input.dtype is self._dtype and input.layout is torch.strided:
+                    return self.outside_mode(input)
+        return self._tuned.linear(input, self._parameters["weight"], self._parameters["bias"])
+
+    def is_unchanged(self) -> bool:
+        weight, bias = self.weight, self.bias
+        return (
+            self._is_usual
+            and self._parameters["weight"] is weight
+            and self._parameters["bias"] is bias
+            and weight.requires_grad
+            and not (weight._backward_hooks or (bias is not None and bias._backward_hooks))
+        )
+
+
+class _Siblings:
+    """The first to be called computes all their outputs, as one node of the graph.
+
+    One that then reads another input leaves for good. That changes no result, as its output was
+    not used.
+    """
+
+    def __init__(self, members: list[BoundLinear]) -> None:
+        self._members = members
+        self._outputs: dict[BoundLinear, Tensor] = {}
+        self.input: Tensor | None = None
+
+    def take(self, member: BoundLinear) -> tuple[Tensor, ...]:
+        assert self.input is not None
+        if self.input._version != self._version or member not in self._outputs:
+            return ()
+        output = self._outputs.pop(member)
+        if not self._outputs:
+            self.input = None
+        return (output,) if torch.is_grad_enabled() else ()
+
+    def compute(self, first: BoundLinear, input: Tensor) -> tuple[Tensor, ...]:
+        if self._outputs:
+            self._members = [each for each in self._members if each not in self._outputs]
+            self._outputs, self.input = {}, None
+        members = self._members
+        # A checkpoint's second run might not come through here, and must save what its first did.
+        if len(members) < 2 or first not in members or _saving_hooks(True) is not None:
+            return ()
+        if not (torch.is_grad_enabled() and all(map(BoundLinear.is_unchanged, members))):
+            return ()
+        parameters = [each for member in members for each in (member.weight, member.bias)]
+        outputs = _joined(input, [member.layer for member in members], *parameters)
+        self._outputs = dict(zip(members, outputs, strict=True))
+        self.input, self._version = input, input._version
+        return (self._outputs.pop(first),)
+
+
+class _Joined(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, layers: list[Any], *parameters: Any) -> Any:
+        ctx.to_save, ctx.layers = (input,), layers
+        ctx.set_materialize_grads(False)
+        outputs = []
+        for layer, bias in zip(layers, parameters[1::2], strict=True):
+            product = F.linear if layer.direct and bias is None else products.linear
+            outputs.append(product(input, layer.weight, bias))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        (input,), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        for_input: Any = None
+        found: list[Any] = []
+        with DisableTorchFunction():
+            rows = input.flatten(0, -2)
+            for layer, gradient, bias_learns in zip(
+                ctx.layers, gradients, wanted[3::2], strict=True
+            ):
+                if gradient is None:
+                    found += None, None
+                    continue
+                gradient = gradient.flatten(0, -2)
+                if wanted[0] and for_input is None:
+                    product = Tensor.mm if layer.direct else products.input_gradient
+                    for_input = product(gradient, layer.weight)
+                elif wanted[0] and layer.direct:
+                    for_input.addmm_(gradient, layer.weight)
+                elif wanted[0]:
+                    for_input += products.input_gradient(gradient, layer.weight)
+                found += weight_and_bias_gradients(layer, gradient, rows, None, True, bias_learns)
+            return for_input if for_input is None else for_input.view(input.shape), None, *found
+
+
+_joined: Callable[..., tuple[Tensor, ...]] = unchecked(_Joined)
