@@ -38,8 +38,8 @@ class BoundLinear:
     def __init__(self, tuned: TunedPath, module: nn.Module) -> None:
         self._tuned = tuned
         self._parameters: dict[str, Any] = module._parameters
-        self.weight: Any = self._parameters["weight"]
-        self.bias: Any = self._parameters["bias"]
+        self.weight: Tensor = self._parameters["weight"]
+        self.bias: Tensor | None = self._parameters["bias"]
         buffers = tuned.buffers.get(id(self.weight)), tuned.buffers.get(id(self.bias))
         self.layer, self._dtype = Layer(self.weight, *buffers, tuned.backward), self.weight.dtype
         self._is_usual = self.layer.weight is not None and id(self.weight) not in tuned.eight_bit
