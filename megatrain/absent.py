@@ -179,6 +179,8 @@ def _shapes(
             return tuple(map(key, value))
         return _Number(value, type(value)) if isinstance(value, int | float) else value
 
+    if func.overloadpacket is getattr(aten, "_grouped_mm", None):
+        return _grouped_product(*args, **kwargs)
     if func is aten.index.Tensor:
         args = (args[0], [part for index in args[1] for part in _positions(index, origins)])
     try:
@@ -191,6 +193,18 @@ def _shapes(
         if refuses_meta or any(tag in func.tags for tag in _DATA_DEPENDENT):
             raise AbsentRead(sources) from None
         raise
+
+
+def _grouped_product(
+    left: Tensor, right: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> _Shape:
+    """Torch's own rule for its shape admits only bfloat16, though the kernels take more."""
+    groups: tuple[int, ...] = ()
+    if left.dim() == right.dim():
+        groups = (left.shape[0] if left.dim() == 3 else offs.shape[0],)
+    rows, columns = left.shape[-2], right.shape[-1]
+    strides = (*(rows * columns for _ in groups), columns, 1)
+    return _Shape((*groups, rows, columns), strides, out_dtype or left.dtype)
 
 
 def _positions(index: Tensor | None, origins: Callable[[Tensor], Any]) -> Sequence[Any]:

@@ -144,14 +144,14 @@ class ChunkRun(Run):
             return self._compute(unit, args, kwargs)
         passed = call.outline.passed_on(args, kwargs)
         effects = Effects(unit.module, args, kwargs) if call.outline.effects else None
-        result = self._compute(unit, args, kwargs)
+        result = self._switches.keeping_hooks(self._compute, unit, args, kwargs)
         self._hand_on(index, result, effects, passed)
         return result
 
     def _run(self, function: Callable[[], Any]) -> Any:
         saving = nullcontext() if self._keep else saved_tensors_hooks(_discard, _discard)
         if not self._is_last:
-            switches = Switches(self._stage.anatomy.modules)
+            self._switches = switches = Switches(self._stage.anatomy.modules)
             self._cleanup.callback(switches.restore_modes)
             if not self._route.keeps_hooks:
                 self._cleanup.callback(switches.remove_new_hooks)

@@ -1,6 +1,7 @@
 """What a call leaves behind besides its result: attributes, buffers, items in its arguments."""
 
 import contextvars
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
@@ -17,6 +18,7 @@ Key = tuple[str, Any]
 """A container's name, and a key in it; for a list, None stands for the items appended."""
 
 _SETTINGS = (bool, int, float, str)
+_FILLED = (list, dict, UserDict)
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 # A longer list or dict is a table, such as a vocabulary, and too slow to copy at each call.
 _MOST_NOTES = 1024
@@ -31,7 +33,7 @@ class Effects:
 
     def __init__(self, module: nn.Module, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         passed = enumerate((*args, *kwargs.values()))
-        found = [(f"argument {i}", value) for i, value in passed if isinstance(value, list | dict)]
+        found = [(f"argument {i}", value) for i, value in passed if isinstance(value, _FILLED)]
         found += collectors()
         for path, part in module.named_modules():
             found.append((path, vars(part)))
@@ -159,6 +161,14 @@ class Switches:
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules, self._modes = modules, list(map(_mode, modules))
         self._gradients, self._first_hook = torch.is_grad_enabled(), RemovableHandle.next_id
+        self._kept: set[int] = set()
+
+    def keeping_hooks(self, function: Callable[..., Any], *args: Any) -> Any:
+        """A unit runs to its end, so the hooks that it leaves are meant to stay."""
+        first = RemovableHandle.next_id
+        result = function(*args)
+        self._kept.update(range(first, RemovableHandle.next_id))
+        return result
 
     def restore_modes(self) -> None:
         torch.set_grad_enabled(self._gradients)
@@ -172,6 +182,7 @@ class Switches:
             return False
         tables = [t for m in self._modules for t in (m._forward_pre_hooks, m._forward_hooks) if t]
         new = [(table, key) for table in tables for key in table if key >= self._first_hook]
+        new = [(table, key) for table, key in new if key not in self._kept]
         for table, key in new:
             del table[key]
         return bool(new)

@@ -12,7 +12,13 @@ from megatrain import trees
 from megatrain.absent import AbsentRead
 from megatrain.errors import UserError
 from megatrain.parallel.pipeline.anatomy import Unit
-from megatrain.parallel.pipeline.effects import BufferCopies, Effects, attributes_restored, versions
+from megatrain.parallel.pipeline.effects import (
+    BufferCopies,
+    Effects,
+    Switches,
+    attributes_restored,
+    versions,
+)
 from megatrain.parallel.pipeline.route import Outline, Unsendable
 from megatrain.parallel.pipeline.tracker import Tracker
 
@@ -20,6 +26,9 @@ HIDDEN_PATH = (
     "{} passes a tensor on by a hook, a closure, a cache or by changing its input in place. Return "
     "it from the module or keep it in an attribute, or set topology.pipe_parallel_size to 1."
 )
+# Zero is a valid index into anything, and one a valid length. Weights take no memory unless they
+# are dense, which a few kernels insist on.
+_GUESSES = ((0.0, False), (1.0, False), (0.0, True), (1.0, True))
 _NOTHING_LEFT = trees.describe((None, []))
 
 
@@ -82,13 +91,16 @@ def _run(unit: Unit, args: Any, kwargs: Any, real: list[int]) -> Outline:
     given = list(trees.tensors((args, kwargs)))
     before = versions(given)
     effects = Effects(unit.module, args, kwargs)
-    with attributes_restored(unit.module.modules()):
+    modules = list(unit.module.modules())
+    switches = Switches(modules)
+    with attributes_restored(modules):
         try:
             result = unit.forward(*args, **kwargs)
             keys = effects.find()
             description = describe_result(unit, result, effects.read(keys))
         finally:
             effects.undo()
+            switches.remove_new_hooks()  # An attribute that says they are there is undone too.
     after = versions(given)
     whole_numbers = (p for p in real if not (given[p].is_floating_point() or given[p].is_complex()))
     places = {id(given[place]): place for place in whole_numbers if before[place] == after[place]}
@@ -106,15 +118,15 @@ def _guess(
     looks: bool,
 ) -> Outline:
     """For a unit that `looks` at its values, as a router of experts does: really run it."""
-    for value in (0.0, 1.0):  # Zero is a valid index into anything, and one a valid length.
+    for value, dense in _GUESSES:
         seed = torch.full((), value, device=device, requires_grad=True)
         escaped = StorageWeakRef(seed.untyped_storage())
         try:
-            outline = _run_on(seed, unit, args, kwargs, given, real)
+            outline = _run_on(seed, dense, unit, args, kwargs, given, real)
         except UserError:
             raise
         except Exception as error:
-            if value == 0:
+            if (value, dense) != _GUESSES[-1]:
                 continue
             if not looks:
                 raise
@@ -130,12 +142,19 @@ def _guess(
 
 
 def _run_on(
-    seed: Tensor, unit: Unit, args: Any, kwargs: Any, given: list[Tensor], real: list[int]
+    seed: Tensor,
+    dense: bool,
+    unit: Unit,
+    args: Any,
+    kwargs: Any,
+    given: list[Tensor],
+    real: list[int],
 ) -> Outline:
     """With `seed` for every weight, and for every argument that is not `real`."""
 
     def filled(like: Tensor) -> Tensor:
-        return seed.to(like.device, like.dtype).expand(like.shape)
+        repeated = seed.to(like.device, like.dtype).expand(like.shape)
+        return repeated.contiguous() if dense else repeated
 
     values = (t if p in real else torch.empty_like(t).copy_(filled(t)) for p, t in enumerate(given))
     modules = list(unit.module.modules())
