@@ -93,6 +93,8 @@ class Engine:
         splits = tensor_parallel.apply_plan(
             self.model, shard or {}, topology.tensor, sequence_parallel=sizes.sequence_parallel
         )
+        if self.is_main and splits and (note := tensor_parallel.left_whole(self.model, splits)):
+            logging.getLogger("megatrain").info("%s", note)
         slots = make_slots(anatomy, splits, dtype, self.device)
         self.optimizer = Optimizer(config, topology, custom=optimizer, schedule=schedule)
         self.optimizer.check(slot.record for slot in slots)

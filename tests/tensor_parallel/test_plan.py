@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from megatrain.errors import UserError
-from megatrain.parallel.tensor import apply_plan, check_replicas
+from megatrain.parallel.tensor import apply_plan, check_replicas, left_whole
 from megatrain.topology import Group, Split
 from tests.tensor_parallel.support import compare, tensor_group
 
@@ -26,6 +26,21 @@ def small_model():
     model["normed"] = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
     model.head.weight = model.words.weight
     return model
+
+
+def test_layers_that_stay_whole_are_named_with_their_share():
+    def layers():
+        sizes = {"up": (4, 8), "down": (8, 4), "router": (4, 4)}
+        return nn.ModuleDict({name: nn.Linear(*size, bias=False) for name, size in sizes.items()})
+
+    model = nn.ModuleList([layers(), layers()])
+    splits = apply_plan(model, {"*.up": "column", "0.down": "row"}, ranks(2))
+    assert left_whole(model, splits) == (
+        "The tensor plan leaves 40.0% of the weights whole on every rank: "
+        "*.router (20.0%), *.down (20.0%)"
+    )
+    model = layers()
+    assert left_whole(model, apply_plan(model, {"?*": "column"}, ranks(2))) is None
 
 
 def test_splits_name_every_alias_and_have_no_padding():

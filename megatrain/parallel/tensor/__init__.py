@@ -3,7 +3,7 @@
 # Importing these two registers their rules.
 from megatrain.parallel.tensor import layers, rules  # noqa: F401
 from megatrain.parallel.tensor.closed import closed_block
-from megatrain.parallel.tensor.plan import apply_plan, check_replicas, gathered_outputs
+from megatrain.parallel.tensor.plan import apply_plan, check_replicas, gathered_outputs, left_whole
 from megatrain.parallel.tensor.sharded import Sharded, local, whole
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "check_replicas",
     "closed_block",
     "gathered_outputs",
+    "left_whole",
     "local",
     "whole",
 ]

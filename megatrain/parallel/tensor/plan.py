@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections import Counter
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -67,6 +68,24 @@ def apply_plan(
                 classes[alike] = type(kind.__name__, (kind,), attributes)
             module.__class__ = classes[alike]
     return splits
+
+
+def left_whole(model: nn.Module, splits: Mapping[str, Split]) -> str | None:
+    """Names the layers that the plan does not split, with their shares of the model's weights."""
+    sizes: Counter[str] = Counter()
+    total = 0
+    for name, weight in model.named_parameters():
+        total += weight.numel()
+        if name not in splits and weight.ndim > 1:
+            layer = name.rpartition(".")[0] or name
+            sizes[re.sub(r"(?<![^.])\d+(?![^.])", "*", layer)] += weight.numel()
+    if not sizes.total():
+        return None
+    named = [f"{layer} ({size / total:.1%})" for layer, size in sizes.most_common()]
+    return (
+        f"The tensor plan leaves {sizes.total() / total:.1%} of the weights whole on every rank: "
+        + ", ".join(named)
+    )
 
 
 def gathered_outputs(model: nn.Module) -> dict[str, str]:
