@@ -56,7 +56,7 @@ def block_runner(
     closed: Callable[..., Any] = functools.partial(
         tensor_parallel.closed_block, linear=tuned.linear, compiler=compiler
     )
-    return Blocks(anatomy, tuned, topology.device, closed, compiler)
+    return Blocks(anatomy, tuned, topology.device, topology.tensor, closed, compiler)
 
 
 def _weights(slot: Slot) -> list[Any]:

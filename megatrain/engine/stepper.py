@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -24,9 +24,7 @@ from megatrain.errors import UserError
 from megatrain.optim import Optimizer
 from megatrain.parallel import tensor as tensor_parallel
 from megatrain.parallel.data import Replica, StepFacts
-from megatrain.parallel.pipeline import MicroBatch, Pipeline
-
-_MOST_TRACED_STEPS = 64
+from megatrain.parallel.pipeline import Backoff, MicroBatch, Pipeline
 
 
 class Stepper:
@@ -49,12 +47,12 @@ class Stepper:
         self._topology, self._model = pipeline.topology, pipeline.stage.anatomy.model
         self._ledger = Ledger(self._topology.world)
         self.updater = Updater(self._topology, self._ledger, replica, optimizer, weights)
+        # A replay that misses runs the loss again, and only a pipeline forbids it side effects.
+        is_ours = str(getattr(loss, "__module__", "")).startswith("megatrain.")
+        may_gain = pipeline.stage.layout.last > 0 or (replica.gathers and is_ours)
         # A replica that gave up a micro-batch would leave the others waiting in batch norm.
-        may_gain = pipeline.stage.layout.last > 0 or replica.gathers
         self._may_replay = may_gain and self._topology.norm.size == 1
-        self._steps: Counter[str] = Counter()
-        self._misses: Counter[str] = Counter()
-        self._replays_after: Counter[str] = Counter()
+        self._backoffs: dict[str, Backoff] = defaultdict(Backoff)
         self._placed = self._topology.pipe.size == 1
         self._checked = False
         self._failure: str | None = None
@@ -211,18 +209,14 @@ class Stepper:
 
         Gives the ranks' totals of the entries of the attempt that got through.
         """
-        self._steps[method] += 1
-        if self._may_replay and self._steps[method] > self._replays_after[method] + 1:
-            restore = self._pipeline.saved()
+        if self._may_replay and self._backoffs[method].next_is_replayed():
+            restore = self._pipeline.snapshots.take()
             if "missed" not in (totals := self._totals(attempt(True))):
                 return totals
             restore()
             for turn in filter(None, turns):
                 turn.result, turn.logged = None, []
-            # A model whose path keeps changing must not pay for every step twice.
-            traced = min(2 ** self._misses[method], _MOST_TRACED_STEPS)
-            self._misses[method] += 1
-            self._replays_after[method] = self._steps[method] + traced - 2
+            self._backoffs[method].missed()
             logging.getLogger("megatrain").debug("The loss took a new path: its step runs again.")
         return self._totals(attempt(False))
 

@@ -1,14 +1,14 @@
 """A `forward` for each plain linear layer of a block, which reaches its product in few calls."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 
-from megatrain.ops import products
+from megatrain.ops import products, saving
 from megatrain.ops.linear import Layer, linear, unchecked, weight_and_bias_gradients
 from megatrain.ops.path import TunedPath
 
@@ -16,7 +16,6 @@ from megatrain.ops.path import TunedPath
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("gate_proj", "up_proj"))
 _is_autocasting = torch._C._is_any_autocast_enabled
 _is_transforming = torch._C._are_functorch_transforms_active
-_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks  # type: ignore[attr-defined]
 
 
 def bind(
@@ -37,7 +36,7 @@ def bind(
 class BoundLinear:
     def __init__(self, tuned: TunedPath, module: nn.Module) -> None:
         self._tuned = tuned
-        self._parameters: dict[str, Any] = module._parameters
+        self._parameters = cast(dict[str, Any], module._parameters)
         self.weight: Tensor = self._parameters["weight"]
         self.bias: Tensor | None = self._parameters["bias"]
         buffers = tuned.buffers.get(id(self.weight)), tuned.buffers.get(id(self.bias))
@@ -107,7 +106,7 @@ class _Siblings:
             self._outputs, self.input = {}, None
         members = self._members
         # A checkpoint's second run might not come through here, and must save what its first did.
-        if len(members) < 2 or first not in members or _saving_hooks(True) is not None:
+        if len(members) < 2 or first not in members or saving.receiver() is not None:
             return ()
         if not (torch.is_grad_enabled() and all(map(BoundLinear.is_unchanged, members))):
             return ()

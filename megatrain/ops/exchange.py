@@ -110,7 +110,7 @@ class _Enter(torch.autograd.Function):
         ctx.entry = entry
         if entry.tokens is None:
             return tensor.detach()
-        return start_gather(tensor, entry.group, entry.tokens)().detach()
+        return start_gather(tensor, entry.group, entry.tokens)().data  # With a new version.
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
@@ -130,9 +130,7 @@ class _Leave(torch.autograd.Function):
     def forward(ctx: Any, terms: Tensor, group: Group, tokens: int | None) -> Tensor:
         ctx.state = group, tokens
         with DisableTorchFunction():
-            if kept.results is not None:
-                return kept.results.of(_sum_unnoticed, terms, group, tokens)
-            return _sum_unnoticed(terms, group, tokens)
+            return kept.result(_sum_unnoticed, terms, group, tokens)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

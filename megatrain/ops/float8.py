@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatrain.errors import UserError
+from megatrain.ops import kept
 
 MULTIPLE = 16
 """What the scaled product needs both sizes of a weight to be multiples of."""
@@ -46,10 +47,14 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return output if bias is None else output + bias
 
 
-def _scaled(tensor: Tensor, dtype: torch.dtype = torch.float8_e4m3fn) -> _Scaled:
+def _scaled(
+    tensor: Tensor, dtype: torch.dtype = torch.float8_e4m3fn, after: Tensor | None = None
+) -> _Scaled:
+    """With `after`, the compiler cannot do this any earlier, or reuse an earlier result."""
     limit = torch.finfo(dtype).max
     # A value that is not finite makes the scale so too, and with it the whole product.
     scale = torch.linalg.vector_norm(tensor, torch.inf).float().clamp_min(1e-30) / limit
+    scale = scale if after is None else scale + 0 * after
     return _Scaled((tensor.float() / scale).clamp(-limit, limit).to(dtype), scale)
 
 
@@ -66,7 +71,7 @@ class _Linear(torch.autograd.Function):
         scaled = _scaled(rows)
         # The weight is scaled again in backward: a copy would undo what ZeRO-3 saves.
         ctx.save_for_backward(weight, *(scaled if ctx.needs_input_grad[1] else ()))
-        return _product(scaled, _scaled(weight).t(), weight.dtype)
+        return kept.result(lambda: _product(scaled, _scaled(weight).t(), weight.dtype))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -74,7 +79,7 @@ class _Linear(torch.autograd.Function):
         weight, *rows = ctx.saved_tensors
         scaled, for_rows, for_weight = _scaled(gradient, torch.float8_e5m2), None, None
         if ctx.needs_input_grad[0]:
-            for_rows = _product(scaled, _scaled(weight), weight.dtype)
+            for_rows = _product(scaled, _scaled(weight, after=scaled.scale), weight.dtype)
         if ctx.needs_input_grad[1]:
             for_weight = _product(scaled.t(), _Scaled(*rows), weight.dtype)
         return for_rows, for_weight

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
+
+from megatrain.ops import saving
 
 
 class Results:
@@ -14,6 +15,7 @@ class Results:
     def __init__(self) -> None:
         self._kept: list[tuple[Tensor, int]] = []
         self.runs = 0
+        self.receiver: Any = None
 
     def of(self, compute: Callable[..., Tensor], *args: Any) -> Tensor:
         """For the forward pass of an autograd function."""
@@ -33,7 +35,7 @@ class Results:
             result, version = self._kept.pop(0)
             if result._version == version:
                 return result
-        with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+        with saving.unseen():
             result = compute()
         if self.runs == 1:
             # The second run must save what the first did, so the same tensors must need gradients.
@@ -46,13 +48,22 @@ class Results:
 results: Results | None = None
 
 
+def in_use() -> Results | None:
+    """None within a checkpoint of the block's own, whose second run would not come through here."""
+    return results if results is not None and results.receiver is saving.receiver() else None
+
+
+def result(compute: Callable[..., Tensor], *args: Any) -> Tensor:
+    return compute(*args) if (these := in_use()) is None else these.of(compute, *args)
+
+
 @contextmanager
 def using(these: Results | None) -> Iterator[None]:
     """Around one run of a block."""
     global results
     before, results = results, these
     if these is not None:
-        these.runs += 1
+        these.runs, these.receiver = these.runs + 1, saving.receiver()
     try:
         yield
     finally:

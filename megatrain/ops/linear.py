@@ -44,6 +44,8 @@ class Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer) -> Any:
         entry, part = getattr(input, "_entry", _NO_ENTRY)
+        if part is not None and input._version:  # It is no longer what gathering `part` gives.
+            entry = part = None
         ctx.layer, ctx.entry = layer, entry
         rows = input if part is None else part
         if layer.weight is None:
@@ -51,7 +53,7 @@ class Linear(torch.autograd.Function):
         else:
             ctx.to_save = (rows,)
         if kept.results is not None:
-            return kept.results.of(products.linear, input, weight, bias)
+            return kept.result(products.linear, input, weight, bias)
         if layer.direct and bias is None:
             return _linear(input, weight)
         return products.linear(input, weight, bias)

@@ -6,7 +6,7 @@ way to their loss: casts, reshapes and slices of the tokens, scaling and capping
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch._C import DisableTorchFunction
 from torch.utils._pytree import tree_map_only
 
 from megatrain.errors import UserError
-from megatrain.ops import loss
+from megatrain.ops import loss, saving
 from megatrain.ops.subclasses import FACTS, functions
 
 _CASTS = set(functions("float double half bfloat16 to type_as contiguous"))
@@ -51,6 +51,8 @@ class _Source:
     head: loss.Head
     hidden: Tensor
     learns: bool
+    receiver: Any  # Of saved tensors.
+    is_fused: bool = False
     family: list[weakref.ref["Logits"]] = field(default_factory=list)
 
 
@@ -79,7 +81,7 @@ class Logits(Tensor):
         """`compute` is the head as a plain layer."""
         with DisableTorchFunction():
             own = hidden.clone()  # The model may change its own in place.
-            source = _Source(head, own, torch.is_grad_enabled())
+            source = _Source(head, own, torch.is_grad_enabled(), saving.receiver())
             like = own.new_empty(*own.shape[:-1], len(head.weight), device="meta")
             return _made(_Recipe(source, own), like, lambda: compute(own))
 
@@ -93,13 +95,15 @@ class Logits(Tensor):
             is_lazy = isinstance(first, Logits) and first._compute is not None
             if func in FACTS and is_lazy:
                 return func(*args, **kwargs)
-            if is_lazy and {*types} <= {Logits, Tensor}:
+            if is_lazy and {*types} <= {Logits, Tensor} and _is_where_it_was_made(args[0]):
                 if func is F.cross_entropy:
                     result = _cross_entropy(*args, **kwargs)
                 else:
                     result = _derived(func, args, kwargs)
                 if result is not None:
                     return result
+        if func in (Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad):
+            tree_map_only(Logits, require_in_graph, args[func is torch.autograd.grad])
         return _with_values(func, args, kwargs)
 
     @classmethod
@@ -126,7 +130,8 @@ def read(value: Any) -> Any:
         # All at once, so that a change in place reaches just those that it would in plain PyTorch.
         source = value._recipe.source
         family, source.family = source.family, []
-        with torch.set_grad_enabled(source.learns):
+        keeping = nullcontext() if _is_where_it_was_made(value) else saving.unseen()
+        with torch.inference_mode(False), torch.set_grad_enabled(source.learns), keeping:
             for member in filter(lambda each: each is not None, [each() for each in family]):
                 assert member is not None and member._compute is not None
                 member._read, member._compute = member._compute(), None
@@ -135,23 +140,42 @@ def read(value: Any) -> Any:
     return value._read
 
 
+def require_in_graph(logits: Any) -> None:
+    if isinstance(logits, Logits) and logits._recipe.source.is_fused:
+        raise UserError(
+            "These logits went into a cross entropy that never made them, so their gradient does "
+            "not exist. Call retain_grad() on the logits before computing the loss from them."
+        )
+
+
+def _is_where_it_was_made(logits: Logits) -> bool:
+    """A checkpoint that has begun or ended since must save the same on both of its runs."""
+    return logits._recipe.source.receiver is saving.receiver()
+
+
 def can_fuse(logits: Tensor) -> bool:
     """Whether these are logits with no values yet, and with their classes where a loss has them."""
     if not isinstance(logits, Logits) or logits._compute is None:
         return False
     recipe = logits._recipe
-    return recipe.dim % recipe.rows.dim() == 1 and recipe.source.learns >= torch.is_grad_enabled()
+    has_graph = recipe.source.learns or not torch.is_grad_enabled()
+    return recipe.dim % recipe.rows.dim() == 1 and has_graph and _is_where_it_was_made(logits)
 
 
 def fused_cross_entropy(logits: Any, targets: loss.Targets, shape: Any, reduction: str) -> Tensor:
     """`targets` are flat, and `shape` is that of the labels."""
     recipe = logits._recipe
     rows, head = recipe.rows.flatten(0, -2), recipe.source.head
-    result = loss.cross_entropy(rows, head, recipe.steps, targets, reduction != "none")
+    is_first = not recipe.source.is_fused
+    recipe.source.is_fused |= torch.is_grad_enabled()
+    result = loss.cross_entropy(rows, head, recipe.steps, targets, reduction != "none", is_first)
     result = result.to(torch.promote_types(logits.dtype, torch.float32))
     if reduction == "none":
         return result.view(shape)
-    return result / targets.counts.sum() if reduction == "mean" else result
+    if reduction == "sum":
+        return result
+    count = targets.counts.sum()  # As in torch, the mean of none is NaN, with a gradient of 0.
+    return torch.where(count > 0, result / count.clamp_min(1), torch.nan)
 
 
 def _cross_entropy(
@@ -257,6 +281,7 @@ class _Unseen(torch.autograd.Function):
         )
 
     @staticmethod
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
         source = ctx.recipe.source
         if ctx.read is not None and ctx.read[0].grad_fn is not ctx.read[1]:

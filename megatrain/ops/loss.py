@@ -22,9 +22,9 @@ Steps = tuple[float | None, ...]
 """What is done to each logit before the loss: a number multiplies it, and None is tanh."""
 
 # A GPU needs long products. A CPU needs the softmax's temporaries to stay in its cache.
-_ROWS_A_PRODUCT = {True: 256, False: 4096}
+_ROWS_A_PRODUCT = {"cpu": 256, "gpu": 4096}
 _FEWEST_LOGITS_A_PRODUCT = 2**23
-_LOGITS_A_SOFTMAX = {True: 2**19, False: 2**26}
+_LOGITS_A_SOFTMAX = {"cpu": 2**19, "gpu": 2**26}
 _ALIGNED_CLASSES = 64  # Tensor cores are slow on rows of an odd length, such as GPT-2's 50,257.
 
 
@@ -52,10 +52,14 @@ class Targets(NamedTuple):
 
 
 def cross_entropy(
-    hidden: Tensor, head: Head, steps: Steps, targets: Targets, summed: bool
+    hidden: Tensor, head: Head, steps: Steps, targets: Targets, summed: bool, is_first: bool
 ) -> Tensor:
-    """Of [tokens, width]: the sum of the losses, or each token's."""
-    learns = summed and torch.is_grad_enabled()
+    """Of [tokens, width]: the sum of the losses, or each token's.
+
+    The weight's gradient is made at once only if keeping it takes less room than the logits would,
+    and only for the first loss on these logits.
+    """
+    learns = summed and is_first and len(hidden) >= hidden.shape[1] and torch.is_grad_enabled()
     return _Loss.apply(hidden, head.weight, head.bias, (head, steps, targets, summed), learns)
 
 
@@ -90,8 +94,8 @@ class _Loss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, state: Any, learns: bool
     ) -> Tensor:
         head, steps, targets, summed = ctx.state = state
-        wanted = ctx.needs_input_grad[:3] if learns else (False,) * 3
-        with DisableTorchFunction():
+        ctx.has_gradients, wanted = learns, ctx.needs_input_grad[:3] if learns else (False,) * 3
+        with DisableTorchFunction(), torch._C._DisableAutocast():
             losses, gradients = _in_slices(hidden, head, steps, targets, targets.counts, wanted)
             ctx.save_for_backward(hidden, *gradients)
             losses = losses.masked_fill(~targets.counts, 0)
@@ -101,11 +105,12 @@ class _Loss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> Any:
         (hidden, *gradients), (head, steps, targets, summed) = ctx.saved_tensors, ctx.state
         wanted, scale = ctx.needs_input_grad[:3], upstream
-        with DisableTorchFunction():
+        with DisableTorchFunction(), torch._C._DisableAutocast():
             if torch.is_grad_enabled():
                 return *_differentiably(hidden, ctx.state, upstream, wanted), None, None
-            if not summed:
-                factors, scale = upstream * targets.counts, upstream.new_ones(())
+            if not ctx.has_gradients:
+                factors = targets.counts if summed else upstream * targets.counts
+                scale = upstream if summed else upstream.new_ones(())
                 gradients = _in_slices(hidden, head, steps, targets, factors, wanted)[1]
             if wanted[1] and head.buffer and head.backward.uses_buffers:
                 total, empty = head.buffer()
@@ -134,7 +139,9 @@ def _in_slices(
         for shape, wants in zip(shapes, wanted, strict=True)
     )
     losses = hidden.new_empty(len(hidden), dtype=wide)
-    length = max(_ROWS_A_PRODUCT[on_cpu], _FEWEST_LOGITS_A_PRODUCT // head.classes)
+    length = max(
+        _ROWS_A_PRODUCT["cpu" if on_cpu else "gpu"], _FEWEST_LOGITS_A_PRODUCT // head.classes
+    )
     for start in range(0, len(hidden), length):
         span = slice(start, start + length)
         rows, factor = hidden[span].to(dtype), factors[span, None]
@@ -155,7 +162,7 @@ def _turn_into_gradient(
 ) -> Tensor:
     """Give each row's loss, and overwrite `logits` with its gradient."""
     places = targets.places[span, None]
-    rows = max(1, _LOGITS_A_SOFTMAX[logits.is_cpu] // logits.shape[1])
+    rows = max(1, _LOGITS_A_SOFTMAX["cpu" if logits.is_cpu else "gpu"] // logits.shape[1])
     pieces = zip(logits.split(rows), places.split(rows), strict=True)
     divisor, picked, slope = torch.cat([head.softmax(*piece, steps) for piece in pieces], 1)
     if targets.group is None or targets.elsewhere is None:

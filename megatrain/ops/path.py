@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from megatrain.ops import batch_norm, dropout, float8, kept, logits, loss, precision, products
+from megatrain.ops.attention import flash_attention
 from megatrain.ops.gradients import BackwardPass, GradientBuffer
 from megatrain.ops.linear import Embedding, Layer, linear
 
@@ -51,6 +52,7 @@ class TunedPath(TorchFunctionMode):
             F.embedding: self._embedding,
             F.dropout: self._dropout,
             F.scaled_dot_product_attention: self._attention,
+            flash_attention: self._flash_attention,
             # cuDNN would move an RNN's weights out of their bucket, where no update reaches them.
             torch._cudnn_rnn_flatten_weight: lambda weights, *_: weights[0],
         }
@@ -155,7 +157,7 @@ class TunedPath(TorchFunctionMode):
             return logits.Logits.of(input, head, functools.partial(self._plain_head, head, layer))
         if (
             (buffer and weight.requires_grad and torch.is_grad_enabled())
-            or kept.results is not None
+            or kept.in_use() is not None
             or (weight.is_cpu and _needs_other_product(input, weight, bias))
         ):
             return linear(input, weight, bias, layer)
@@ -166,7 +168,7 @@ class TunedPath(TorchFunctionMode):
         return logits.unread is not None and input.shape[:-1].numel() * classes >= FEWEST_LOGITS
 
     def _plain_head(self, head: loss.Head, layer: Layer, input: Tensor) -> Tensor:
-        with DisableTorchFunction(), torch.autocast(input.device.type, enabled=False):
+        with DisableTorchFunction(), torch._C._DisableAutocast():
             return linear(input, head.weight, head.bias, layer)
 
     def _embedding(
@@ -213,9 +215,15 @@ class TunedPath(TorchFunctionMode):
             # It replays a GPU's random draws only if a positional argument lies on that GPU.
             return checkpoint(lambda _, *rest: attend(*rest), query, *args, use_reentrant=False)
         # With dropout it runs again, or the draws after it would not be those of the first run.
-        if kept.results is not None and not rate:
-            return kept.results.with_graph(lambda: attend(*args))
+        if not rate and (results := kept.in_use()) is not None:
+            return results.with_graph(lambda: attend(*args))
         return attend(*args) if tuned else None
+
+    def _flash_attention(self, *args: Any) -> Tensor | None:
+        if args[-2] or (results := kept.in_use()) is None:
+            return None
+        with DisableTorchFunction():
+            return results.with_graph(lambda: flash_attention(*args))
 
     def _shared_batch_norm(
         self,

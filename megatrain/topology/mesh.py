@@ -36,8 +36,8 @@ _STAGED = "gloo through the host"
 class Topology:
     """This rank's device, and its group along each axis.
 
-    `pipe_back` has the ranks of `pipe`, for gradients: NCCL runs a communicator's operations in
-    order, so a receive that is posted early would hold up the other direction. `backend` says what
+    `pipe_back` has the ranks of `pipe`, and odd stages send on it: NCCL runs a communicator's
+    operations in order, so a receive that is posted early would hold up sends. `backend` says what
     carries the tensors on `device`: "nccl", "gloo", or for shared GPUs "gloo through the host".
     """
 

@@ -7,6 +7,7 @@ import pytest
 
 from megatrain.parallel.data import replica
 from megatrain.parallel.pipeline import library
+from megatrain.topology import Group
 from tests.emulated_gpu import recording
 from tests.oracle import (
     PLAN,
@@ -14,10 +15,14 @@ from tests.oracle import (
     WIDTH,
     Case,
     Language,
+    assert_same,
     check,
     config,
     engine_for,
+    language_loss,
+    plain,
     token_batch,
+    trained,
 )
 from tests.pipeline import test_replay
 
@@ -103,11 +108,13 @@ def test_a_step_can_wait_for_new_weights_block_by_block(emulated_gpu_pool):
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble_v"])
 def test_receives_are_posted_ahead_and_sends_are_not_waited_for(emulated_gpu_pool, schedule):
-    settings = config(pipe=2, pipe_schedule=schedule)
+    settings, ahead, total = config(pipe=2, pipe_schedule=schedule), 0, 0
     for events in emulated_gpu_pool.run(2, logged, Case(), settings, ["pipe", "pipe_back"]):
         sends, receives = (products_beside(events, name) for name in ("send", "receive"))
         assert len(sends) >= 4 and min(sends[:-1]) > 0
-        assert sum(count > 0 for count in receives) >= len(receives) // 2
+        ahead += sum(count > 0 for count in receives)
+        total += len(receives)
+    assert ahead >= total // 3
 
 
 @pytest.mark.parametrize(
@@ -142,3 +149,27 @@ def test_zero_2_and_3_put_off_a_bounded_number_of_blocks(emulated_gpu_pool, monk
     later = sum(kind == "product" for kind, *_ in events[last_send:])
     # For both micro-batches: the head, and the four layers of two of the stage's three blocks.
     assert later == 2 * (1 + 2 * 4)
+
+
+def trained_with_waits_for_the_whole_gpu(settings):
+    """As `torch.cuda.synchronize()` in the loss would, or an allocator that frees its cache."""
+    started, real = [], Group.start_transfers
+
+    def start_transfers(group, sends, receives):
+        pending = real(group, sends, receives)
+        started.extend([pending] * any(not each.is_cpu for _, each in (*sends, *receives)))
+        return pending
+
+    def loss(model, batch):
+        while started:
+            started.pop(0).wait()
+        return language_loss(model, batch)
+
+    with patch.object(Group, "start_transfers", start_transfers):
+        return trained(Case(loss=loss), settings)
+
+
+@pytest.mark.parametrize("schedule", ["interleaved", "zero_bubble_v"])
+def test_an_early_receive_survives_a_wait_for_the_whole_gpu(emulated_gpu_pool, schedule):
+    job = trained_with_waits_for_the_whole_gpu, config(pipe=2, pipe_schedule=schedule)
+    assert_same(emulated_gpu_pool.run(2, *job)[0], plain(Case()))

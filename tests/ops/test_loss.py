@@ -36,8 +36,8 @@ def small_slices(monkeypatch):
     """Ranks are forked, so they see these too."""
     monkeypatch.setattr(path, "FEWEST_LOGITS", 1)
     monkeypatch.setattr(loss, "_FEWEST_LOGITS_A_PRODUCT", 1)
-    monkeypatch.setattr(loss, "_ROWS_A_PRODUCT", {True: 4, False: 4})
-    monkeypatch.setattr(loss, "_LOGITS_A_SOFTMAX", {True: 150, False: 150})
+    monkeypatch.setattr(loss, "_ROWS_A_PRODUCT", {"cpu": 4, "gpu": 4})
+    monkeypatch.setattr(loss, "_LOGITS_A_SOFTMAX", {"cpu": 150, "gpu": 150})
 
 
 class Largest(TorchDispatchMode):
@@ -88,7 +88,20 @@ def read_without_gradient(scores, labels):
     return flat(scores, labels) + flat(scores, best)
 
 
+def read_in_inference_mode(scores, labels):
+    with torch.inference_mode():
+        best = scores.argmax(-1)
+    return flat(scores, labels) + flat(scores, best.clone())
+
+
+def under_autocast(scores, labels):
+    with torch.autocast("cpu"):
+        return flat(scores, labels)
+
+
 FUSED = {
+    "no label": lambda s, t: flat(s, t) + flat(s, t * 0 - 100).nan_to_num(),
+    "by sample": lambda s, t: sum(F.cross_entropy(s[i], t[i]) for i in range(3)),
     "mean": flat,
     "sum": partial(flat, reduction="sum"),
     "by token": by_token,
@@ -101,6 +114,8 @@ FUSED = {
 READ = {
     "read too": lambda s, t: flat(s, t) + s.logsumexp(-1).square().mean(),
     "read without gradient": read_without_gradient,
+    "read in inference mode": read_in_inference_mode,
+    "read in a checkpoint": lambda s, t: checkpoint(flat, s * 2, t, use_reentrant=False),
     "smoothed": partial(flat, label_smoothing=0.1),
     "some classes": lambda s, t: flat(s[..., :30], t.clamp_max(29)),
     "changed in place": changed_in_place,
@@ -159,6 +174,21 @@ def test_a_change_in_place_before_a_custom_function_is_refused():
 
     with pytest.raises(mt.UserError, match="out of place"):
         both_ways(function)
+
+
+def test_a_hook_that_comes_too_late_is_refused():
+    def function(scores, labels):
+        value = flat(scores, labels)
+        scores.register_hook(print)
+        return value
+
+    with pytest.raises(mt.UserError, match="before computing the loss"):
+        both_ways(function)
+
+
+def test_autocast_around_the_loss_leaves_the_head_its_precision():
+    expected, found, _ = both_ways(under_autocast, dtype=torch.float32)
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)
 
 
 def capped(model, batch):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers as hf
 from torch import nn
 
 from megatrain import rng
@@ -22,6 +23,7 @@ from tests.oracle import (
     Block,
     Case,
     Language,
+    assert_same,
     check,
     config,
     engine_for,
@@ -31,6 +33,7 @@ from tests.oracle import (
     token_batch,
 )
 from tests.pipeline import test_hugging_face as hugging_face
+from tests.pipeline.test_habits import Modal
 from tests.pipeline.test_stand_ins import ending, through
 
 TWO = {"pipe": 2, "pipe_schedule": "1f1b"}
@@ -158,6 +161,27 @@ LATE = {
 }
 
 
+def hooked_for_a_while(model, batch):
+    if not flagged(batch):
+        return language_loss(model, batch)
+    hook = model.blocks[3].register_forward_hook(lambda module, args, result: 2 * result)
+    value = passes_twice(model, batch)
+    hook.remove()
+    return value
+
+
+def with_a_late_teacher(model, batch):
+    logits = model(batch["tokens"])
+    if flagged(batch):
+        logits = logits + model.eval()(batch["tokens"])
+        model.train()
+    return entropy(logits, batch)
+
+
+LATE["a hook for a while"] = Case(loss=hooked_for_a_while)
+LATE["another mode for a while"] = Case(partial(Language, block=Modal), with_a_late_teacher)
+
+
 def late(case):
     return Case(case.model, case.loss, steps(), shard=PLAN)
 
@@ -189,6 +213,47 @@ def test_a_step_that_runs_again_moves_buffers_and_attributes_once(pool):
 def test_replays_start_again_after_a_miss(pool):
     found = pool.run(2, traces, late(LATE["an inner result"]), config(**TWO))
     assert [each[1:] for each in found] == [[0, 4, 4, 0]] * 2
+
+
+def masked_late(model, batch):
+    mask = (torch.arange(batch["tokens"].shape[1]) > 0).expand_as(batch["tokens"])
+    is_long = mask.shape[1] > 5
+    return entropy(model(batch["tokens"], attention_mask=mask if is_long else None).logits, batch)
+
+
+def stretching_llama():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10.0}
+    settings = {"max_position_embeddings": 5, "rope_parameters": rope, "attention_dropout": 0.3}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**hugging_face.GROUPED, **settings, head_dim=4))
+
+
+def test_a_miss_leaves_nothing_in_a_library_model_or_in_what_is_known_of_it(pool):
+    case = Case(stretching_llama, masked_late, steps([5, 5, 9, 9]), blocks="model.layers")
+    assert_same(on_layout(pool, case, config(**TWO)), on_layout(pool, case, config()))
+
+
+def calls_of_a_loss(settings):
+    calls = []
+    case = Case(loss=lambda model, batch: calls.append(1) or passes_twice(model, batch))
+    engine = engine_for(case, settings)
+    for batch in steps():
+        engine.train_step(batch)
+    return len(calls)
+
+
+def test_without_a_pipeline_a_loss_runs_once(pool):
+    settings = config(data=2, zero=3, global_batch_size=8)
+    assert pool.run(2, calls_of_a_loss, settings) == [10, 10]
+
+
+def test_a_class_that_is_patched_between_steps_is_obeyed():
+    case = Case(hugging_face.llama, llama_loss, blocks="model.layers")
+    engine, batch = engine_for(case, config()), case.batches[0]
+    before = [engine.eval_step(batch).loss for _ in range(2)][-1]
+    for kind in (type(engine.model.model.layers[0]), type(engine.model.model.layers[0].mlp)):
+        with patch.object(kind, "forward", lambda self, hidden, **_: hidden):
+            found, expected = engine.eval_step(batch).loss, llama_loss(engine.model, batch).item()
+        assert found == pytest.approx(expected) != before
 
 
 def fails_late(model, batch):

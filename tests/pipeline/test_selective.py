@@ -23,6 +23,7 @@ from tests.oracle import (
     on_layout,
     token_batch,
 )
+from tests.pipeline.test_habits import Saving
 
 SELECTIVE = {"activation_checkpointing_type": "selective"}
 aten = torch.ops.aten
@@ -101,6 +102,10 @@ class InPlace(Block):
 @pytest.mark.parametrize("layout", [{}, {"tensor": 2}, {"data": 2, "pipe": 2, "zero": 3}], ids=str)
 def test_a_product_that_is_changed_in_place_is_done_again(pool, layout):
     check(pool, Case(partial(Language, block=InPlace), shard=PLAN), config(**layout, **SELECTIVE))
+
+
+def test_a_block_may_have_a_checkpoint_of_its_own(pool):
+    check(pool, Case(partial(Language, block=partial(Saving, True))), config(**SELECTIVE))
 
 
 def test_it_repeats_dropout(pool):

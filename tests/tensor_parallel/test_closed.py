@@ -17,6 +17,7 @@ from tests.oracle import (
     Language,
     assert_same,
     config,
+    engine_for,
     entropy,
     plain,
     token_batch,
@@ -136,3 +137,34 @@ def test_a_block_that_leaves_a_split_tensor_behind_stays_split(pool):
 def test_a_flat_block_runs_on_local_tensors(pool, sequence_parallel, count):
     case = Case(batches=BATCHES, shard=PLAN)
     assert verdicts_of(pool, case, sequence_parallel=sequence_parallel, pipe=2) == {count}
+
+
+def checkpointing(reentrant):
+    model = without_float32(hugging_face.llama)
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return model
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_models_own_checkpointing_works_with_a_split(pool, reentrant):
+    case = Case(partial(checkpointing, reentrant), own_loss, BATCHES, blocks=None)
+    assert verdicts_of(pool, case) == set()
+
+
+def meddled_with_on_rank_0(case, settings):
+    engine, losses = engine_for(case, settings), []
+    for number, batch in enumerate(case.batches):
+        if engine.is_main and number == 1:
+            engine.model.config.note = "changed"
+        if engine.is_main and number == 2:
+            engine.model.model.layers[1].mlp.register_forward_hook(lambda *_: None)
+        losses.append(engine.train_step(batch).loss)
+    return losses
+
+
+def test_a_script_may_change_or_hook_a_block_on_one_rank(pool):
+    case = Case(partial(without_float32, hugging_face.llama), own_loss, BATCHES, blocks=None)
+    found = pool.run(
+        2, meddled_with_on_rank_0, case, config(2, sequence_parallel=True), deadline=60
+    )
+    assert found[0] == pytest.approx(plain(case).losses, rel=1e-10)

@@ -91,14 +91,15 @@ class Slot:
 class Bucket:
     """`block` is the one block that uses these weights, if there is one.
 
-    `average` holds their moving averages, and is gathered and released with them. What
-    autograd gives the `collected` slots waits in `.grad`, until many can be added in one call.
+    `average` holds their moving averages, and is gathered and released with them. What autograd
+    gives `vectors` and `unhooked` matrices waits in `.grad`, until many can be added in one call.
     """
 
     def __init__(self, slots: Sequence[Slot], block: int | None, group: Group, stage: int) -> None:
         self.slots, self.block, self.trainable = slots, block, slots[0].record.trainable
         self.records = [slot.record for slot in slots]
-        self.collected = [slot for slot in slots if self.trainable and len(slot.record.shape) < 2]
+        self.unhooked: list[Slot] = []
+        self.vectors = [slot for slot in slots if self.trainable and len(slot.record.shape) < 2]
         self._group, self._stage = group, stage
         self._offsets: dict[Slot, int] = {}
         end = 0
@@ -240,11 +241,15 @@ class Bucket:
         return Segment(slot.record, low - offset, low - self._own.start, high - low)
 
 
-def collect_gradients(buckets: Iterable[Bucket]) -> None:
-    """Move what autograd has left in the collected slots' `.grad` to their buckets."""
+def collect_gradients(buckets: Iterable[Bucket], wide_vectors: bool = True) -> None:
+    """Move what autograd has left in `.grad` to the buckets.
+
+    Between micro-batches `wide_vectors`, of 32 bits or more, can stay: autograd adds as exactly.
+    """
     moves: dict[bool, tuple[list[Tensor], list[Tensor]]] = {True: ([], []), False: ([], [])}
     for bucket in buckets:
-        for slot in bucket.collected:
+        vectors = bucket.vectors if wide_vectors or bucket.is_16_bit else ()
+        for slot in (*vectors, *bucket.unhooked):
             if (gradient := slot.parameter.grad) is not None:
                 total, empty = bucket.gradient(slot)
                 moves[empty][0].append(total)

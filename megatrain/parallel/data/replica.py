@@ -80,7 +80,7 @@ class Replica:
         self.reducer.add(bucket.records, bucket.sum_dtype)
         for slot in bucket.slots:
             self.buffers[id(slot.parameter)] = functools.partial(bucket.gradient, slot)
-            if slot not in bucket.collected:
+            if slot not in bucket.vectors:
                 self._watch(bucket, slot)
 
     def remove(self, bucket: Bucket) -> None:
@@ -161,8 +161,7 @@ class Replica:
             sweep.first = () if defer else self._ready_heads(blocks, last)
         with self._sweeping(sweep):
             yield
-        # In 16 bits, autograd must not add the next micro-batch's gradients to these.
-        collect_gradients(bucket for bucket in self.buckets if bucket.is_16_bit)
+        collect_gradients(self.buckets, wide_vectors=False)
 
     def weight_gradients(self, blocks: range, last: bool) -> AbstractContextManager[None]:
         deferred = self._deferred(blocks) if self.reduces(last) else range(0)
@@ -289,7 +288,7 @@ class Replica:
                 if self._training and parameter.grad is None:
                     # Its layer writes to the bucket itself, so this call is wasted each time.
                     hook.remove()
-                    bucket.collected.append(slot)
+                    bucket.unhooked.append(slot)
                 elif self._training and parameter.grad is not None:
                     total, empty = bucket.gradient(slot)
                     (total.copy_ if empty else total.add_)(parameter.grad.to_dense())

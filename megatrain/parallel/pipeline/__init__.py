@@ -14,6 +14,7 @@ from megatrain.parallel.pipeline.anatomy import Anatomy, log
 from megatrain.parallel.pipeline.blocks import Blocks
 from megatrain.parallel.pipeline.executor import MicroBatch, Pipeline
 from megatrain.parallel.pipeline.layout import Layout
+from megatrain.parallel.pipeline.replay import Backoff
 from megatrain.parallel.pipeline.stage import Stage
 
-__all__ = ["Anatomy", "Blocks", "Layout", "MicroBatch", "Pipeline", "Stage", "log"]
+__all__ = ["Anatomy", "Backoff", "Blocks", "Layout", "MicroBatch", "Pipeline", "Stage", "log"]

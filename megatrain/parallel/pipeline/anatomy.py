@@ -21,7 +21,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from megatrain.errors import UserError
 from megatrain.ops.binding import class_forward
 from megatrain.parallel.pipeline.draws import Draws
-from megatrain.parallel.pipeline.library import Library, is_from_library
+from megatrain.parallel.pipeline.library import Library, class_forwards, is_from_library
 
 # These hooks compute their module's weight, so they must run where and when the module does.
 _WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
@@ -127,6 +127,7 @@ class Anatomy:
                 block_index = first.get(module, min(home) if len(home) == 1 else None)
                 self.units.append(Unit(name, module, block_index, placed, class_forward(module)))
         self.steps = 0
+        self._classes: dict[type, Any] = {}
         self.elsewhere: set[nn.Module] = set()  # The parts of other stages' blocks.
         self._interceptors = [(unit, self._interceptor(unit)) for unit in self.units]
         self._interceptors += [self._library_interceptor(m) for m in _libraries(model, self.glue)]
@@ -145,6 +146,10 @@ class Anatomy:
     def intercepted(self) -> Iterator[None]:
         """Between steps the model is as it came, so that it can be copied, printed or compiled."""
         self.steps += 1
+        if (classes := class_forwards(self.modules)) != self._classes:
+            self._classes = classes  # A script may patch a class at any time.
+            for unit, _ in self._interceptors:
+                unit.forward = class_forward(unit.module)
         with ExitStack() as cleanup:
             for attributes, (unit, interceptor) in zip(
                 self._attributes, self._interceptors, strict=True

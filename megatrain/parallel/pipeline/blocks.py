@@ -11,14 +11,15 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch.distributed import ReduceOp
 
 from megatrain import trees
-from megatrain.ops import TunedPath, bound, kept
+from megatrain.ops import TunedPath, bound, kept, saving
 from megatrain.ops.binding import Forwards, is_plain_linear
 from megatrain.parallel.pipeline.anatomy import Anatomy, Run, Unit
 from megatrain.parallel.pipeline.effects import BufferCopies, Effects, attributes_restored
 from megatrain.parallel.pipeline.library import Library, own_forward
+from megatrain.topology import Group
 
 # A block that the script keeps changing would be tried out at every step.
 _MOST_TRIALS = 16
@@ -33,36 +34,66 @@ class Compiler(Protocol):
 
 
 class Blocks:
-    """`closed` gives a `ClosedBlock` for a module that has tensor-split layers, or else None."""
+    """`closed` gives a `ClosedBlock` for a module with layers split over `group`, or else None."""
 
     def __init__(
         self,
         anatomy: Anatomy,
         tuned: TunedPath,
         device: torch.device,
+        group: Group,
         closed: Callable[[nn.Module], Any],
         compiler: Compiler | None,
     ) -> None:
         self.anatomy, self.tuned, self.device = anatomy, tuned, device
-        self.closed, self.compiler = closed, compiler
+        self._group, self.closed, self.compiler = group, closed, compiler
         self._blocks: dict[Unit, _Block] = {}
+
+    def start_step(self, units: Sequence[Unit]) -> None:
+        """Collective. A script may have changed or hooked a block on just one tensor rank."""
+        if self._group.size == 1 or not units:
+            return
+        blocks = [self._block(unit) for unit in units]
+        flags = torch.tensor([block.news() for block in blocks], dtype=torch.uint8, device="cpu")
+        for block, agreed in zip(
+            blocks, self._group.all_reduce(flags, ReduceOp.MAX).tolist(), strict=True
+        ):
+            block.agree(*map(bool, agreed))
 
     def run(self, unit: Unit, args: Any, kwargs: Any, selective: bool = False) -> Any:
         """`selective` is for a compiled block: it then keeps only its products for backward."""
-        if (block := self._blocks.get(unit)) is None:
-            block = self._blocks[unit] = _Block(self, unit)
-        return block.run(args, kwargs, selective)
+        return (self._blocks.get(unit) or self._block(unit)).run(args, kwargs, selective)
+
+    def _block(self, unit: Unit) -> "_Block":
+        if unit not in self._blocks:
+            self._blocks[unit] = _Block(self, unit)
+        return self._blocks[unit]
 
 
 class _Block:
     def __init__(self, blocks: Blocks, unit: Unit) -> None:
         self._blocks, self._unit, self._tuned = blocks, unit, blocks.tuned
         self._code = Library(unit.module)
-        self._trials = 0
+        self._plans: dict[Hashable, Any] = {}
+        self._trials, self._may_close, self._is_bound = 0, False, False
+
+    def news(self) -> tuple[bool, bool]:
+        """Whether the block has changed since the last step, and whether it must stay split."""
+        code = self._code
+        has_changed = code.refresh(self._blocks.anatomy.steps)
+        self._is_bound &= not has_changed
+        # A trial runs the block twice more. Compiling a block is consent to that.
+        may_try = code.is_library or self._blocks.compiler is not None
+        return has_changed, bool(code.hooks) or not may_try
+
+    def agree(self, has_changed: bool, stays_split: bool) -> None:
+        self._may_close = not stays_split
+        if has_changed:
+            self._plans.clear()
 
     def run(self, args: Any, kwargs: Any, selective: bool) -> Any:
         code, compiler = self._code, self._blocks.compiler
-        if code.refresh(self._blocks.anatomy.steps):
+        if code.refresh(self._blocks.anatomy.steps) or not self._is_bound:
             self._bind()
         key = code.signature(args, kwargs) if code.is_library or self._closed else None
         tuned = self._tuned
@@ -77,16 +108,14 @@ class _Block:
             run = self._in_mode
         if self._closed is None:
             return run(self._forwards, args, kwargs)
-        # A trial runs the block twice more. Compiling a block is consent to that.
-        may_try = key is not None and not code.hooks and (code.is_library or compiler is not None)
-        if may_try and self._closed.is_possible:
+        if self._may_close and key is not None and self._closed.is_possible:
             split = self._closed.split_tokens(args, kwargs)
             if split and (result := self._locally(key, run, *split)) is not NotImplemented:
                 return result
         return (self._in_mode if compiler is None else run)(self._own, args, kwargs)
 
     def _bind(self) -> None:
-        parts = list(self._unit.module.modules())[1:]
+        self._is_bound, parts = True, list(self._unit.module.modules())[1:]
         own = {part: own_forward(vars(part)) for part in parts}
         self._closed = self._blocks.closed(self._unit.module)
         self._own = self._forwards = Forwards(own)
@@ -118,20 +147,20 @@ class _Block:
 
     def _locally(self, key: Hashable, run: Any, args: Any, kwargs: Any, layout: Any) -> Any:
         """The result on local tensors, or NotImplemented."""
-        learnt, compiler = self._code.learnt, self._blocks.compiler
+        plans, compiler = self._plans, self._blocks.compiler
         key = key, layout and layout.dim
-        is_new = key not in learnt
+        is_new = key not in plans
         if is_new:
-            learnt[key] = self._try_out(args, kwargs, layout)
-        if learnt[key] is None:
+            plans[key] = self._try_out(args, kwargs, layout)
+        if plans[key] is None:
             return NotImplemented
         graphs = compiler.graphs if compiler else 0
-        result = self._closed.run(learnt[key], run, args, kwargs, layout)
+        result = self._closed.run(plans[key], run, args, kwargs, layout)
         # A new graph may be a path through the user's code that no trial has seen.
         if compiler and compiler.graphs != graphs and not (is_new or self._code.is_library):
-            plan, before = self._try_out(args, kwargs, layout), learnt[key]
+            plan, before = self._try_out(args, kwargs, layout), plans[key]
             if plan is None or plan.partial != before.partial:
-                learnt[key] = None
+                plans[key] = None
                 return NotImplemented
         return result
 
@@ -150,7 +179,7 @@ class _Block:
             silent.active(),
             kept.using(None),
             self._tuned.recomputing_attention(False),
-            saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+            saving.unseen(),
             attributes_restored(modules),
             BufferCopies(modules).in_use(),
         ):

@@ -21,7 +21,7 @@ from megatrain.parallel.pipeline.effects import (
     attributes_restored,
     collectors,
 )
-from megatrain.parallel.pipeline.library import Library, kinds
+from megatrain.parallel.pipeline.library import Library, kinds, learning
 from megatrain.parallel.pipeline.logged import Logged
 from megatrain.parallel.pipeline.outlines import describe_result
 from megatrain.parallel.pipeline.replay import Program
@@ -72,9 +72,7 @@ class ChunkRun(Run):
         self._watched: set[int] = set()
         self._collecting: tuple[str, ...] | None = None
         self._is_outside_mode, self._changes_in_units = False, 0
-        self._modes = (
-            torch._C._len_torch_function_stack() + 1
-        )  # With none on top of the tuned path.
+        self._depth_of_mode = torch._C._len_torch_function_stack() + 1
         self._cleanup = ExitStack()
         self._placeholders: tuple[Any, Any] = None, None
         passing = {key: v for key, v in received.values.items() if self._route.leaves(key, chunk)}
@@ -114,18 +112,19 @@ class ChunkRun(Run):
     def _glue(self, code: Library, key: Any, forward: Any, args: Any, kwargs: Any) -> Any:
         """Outside the tuned path's mode, if that was seen to change nothing but in the units."""
         tuned, needs_mode = self._stage.tuned, code.learnt.get((key, "mode"))
-        if needs_mode is False and torch._C._len_torch_function_stack() == self._modes:
+        if needs_mode is False and torch._C._len_torch_function_stack() == self._depth_of_mode:
             self._is_outside_mode = True
             try:
                 return tuned.without_mode(forward, args, kwargs)
             finally:
                 self._is_outside_mode = False
-        before = tuned.changes - self._changes_in_units
-        try:
+        if needs_mode:
             return forward(*args, **kwargs)
-        finally:
-            changed = tuned.changes - self._changes_in_units != before
-            code.learnt[key, "mode"] = changed or bool(needs_mode)
+        before = tuned.changes - self._changes_in_units
+        with learning(
+            code, (key, "mode"), lambda: tuned.changes - self._changes_in_units != before
+        ):
+            return forward(*args, **kwargs)
 
     def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_alone:

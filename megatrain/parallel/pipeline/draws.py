@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from megatrain import rng
-from megatrain.parallel.pipeline.library import Library
+from megatrain.parallel.pipeline.library import Library, learning
 
 
 class _State:
@@ -57,17 +57,21 @@ class Draws:
         else:
             self._watched = before
         try:
-            result = call()
+            with learning(code, signature, lambda: self._has_drawn(before if is_known else None)):
+                result = call()
         finally:
-            names, last = self._unseeded, before if is_known else self._watched
-            self._unseeded = self._watched = None
-            code.learnt[signature] = last != self._states(every=not is_known)
+            names, self._unseeded, self._watched = self._unseeded, None, None
         if names:
             key = rng.address()
             for name in names:
                 key = rng.derive(key, name, "after")
             rng.move_to(self._device, key)
         return result
+
+    def _has_drawn(self, unseeded_from: Any) -> bool:
+        if unseeded_from is not None:
+            return unseeded_from != self._states(every=False)
+        return self._watched != self._states(every=True)
 
     def _move(self, *keys: object) -> None:
         is_still = bool(self._watched) and self._watched == self._states(every=True)

@@ -132,19 +132,6 @@ def attributes_saved(modules: Iterable[nn.Module], weights: bool) -> Callable[[]
     return restore
 
 
-def buffers_saved(modules: Iterable[nn.Module]) -> Callable[[], None]:
-    held = [
-        (m._buffers, name, b) for m in modules for name, b in m._buffers.items() if b is not None
-    ]
-    saved = [buffer.clone() for _, _, buffer in held]
-
-    def restore() -> None:
-        for (buffers, name, buffer), values in zip(held, saved, strict=True):
-            buffers[name], buffer.data = buffer, values
-
-    return restore
-
-
 def settings(module: nn.Module) -> dict[str, Any]:
     """Its plain attributes, `training` among them, which a loss may switch between passes."""
     return {name: value for name, value in vars(module).items() if type(value) in _SETTINGS}

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,12 +16,9 @@ from megatrain.parallel.pipeline.chunk import Activations, ChunkRun
 from megatrain.parallel.pipeline.effects import (
     BufferCopies,
     attributes_restored,
-    attributes_saved,
-    buffers_saved,
 )
-from megatrain.parallel.pipeline.library import is_from_library
 from megatrain.parallel.pipeline.logged import Logged
-from megatrain.parallel.pipeline.replay import Program, Programs
+from megatrain.parallel.pipeline.replay import Program, Programs, Snapshots
 from megatrain.parallel.pipeline.route import Result, Route
 from megatrain.parallel.pipeline.stage import Stage
 from megatrain.parallel.pipeline.trace import Tracer
@@ -63,13 +59,15 @@ class Pipeline:
         self.programs: dict[str, Programs] = defaultdict(Programs)
         anatomy, layout = stage.anatomy, stage.layout
         homes = [None if u.block is None else layout.chunk_of(u.block) for u in anatomy.units]
-        self._held = anatomy.glue + [
+        held = {
             unit.module
             for unit, chunk in zip(anatomy.units, homes, strict=True)
             if chunk is None or layout.stages[chunk] == topology.pipe.rank
-        ]
-        anatomy.elsewhere.update(set(anatomy.modules) - {*self._held, *anatomy.blocks})
-        self._users_own = [module for module in self._held if not is_from_library(type(module))]
+        }
+        anatomy.elsewhere.update(set(anatomy.modules) - {*held, *anatomy.glue, *anatomy.blocks})
+        whole_blocks = held.intersection(anatomy.blocks)
+        self._own_blocks = [unit for unit in anatomy.units if unit.module in whole_blocks]
+        self.snapshots = Snapshots(anatomy)
 
     def route(self, micro_batch: MicroBatch, training: bool) -> Route:
         if self.stage.layout.last == 0:
@@ -96,14 +94,8 @@ class Pipeline:
 
         None is a turn in which only other replicas have work; this one joins the collectives.
         """
+        self.stage.blocks.start_step(self._own_blocks)
         return not micro_batches or _Step(self, micro_batches, method, replay).run()
-
-    def saved(self) -> Callable[[], None]:
-        """Gives what takes this stage's modules back to now, for a step that must run again."""
-        restore = ExitStack()
-        restore.callback(attributes_saved(self._users_own, weights=False))
-        restore.callback(buffers_saved(self._held))
-        return restore.close
 
 
 @dataclass
@@ -164,7 +156,7 @@ class _Step:
                 self._exchange(self._real(instruction.sends), self._real(instruction.receives))
                 continue
             if isinstance(following, Exchange):
-                self._transport.post_early(self._real(following.receives))
+                self._transport.post_early(self._real(following.receives), bool(following.sends))
             residency.turn = instruction.micro_batch
             match instruction:
                 case Forward(chunk, index):

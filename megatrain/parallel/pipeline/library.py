@@ -4,14 +4,18 @@ That is assumed only of the modules of a few libraries, and only while nothing h
 them, hooked into them or switched in them. A user's own code may do anything at any time.
 """
 
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from megatrain.errors import ReplayMiss
+
 _LIBRARIES = ("torch.nn.", "transformers.", "kernels.", "peft.", "megatrain.")
+_MOST_FACTS = 1024  # There would be no end to them if each call had a string of its own.
 _mode = itemgetter("training")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _hook_tables = attrgetter(*_HOOKS)
@@ -34,7 +38,7 @@ class Library:
         if step == self._step:
             return False
         is_new, self._step = self._step is None, step
-        if not is_new and self._is_unchanged():
+        if not is_new and len(self.learnt) < _MOST_FACTS and self._is_unchanged():
             return False
         modules = [module for module in self._module.modules() if module not in self._idle]
         tables = [table for module in modules[1:] for table in _hook_tables(module)] + _GLOBAL_HOOKS
@@ -44,7 +48,9 @@ class Library:
         self._attributes += [module._modules for module in modules if module._modules]
         self._copies = [attributes.copy() for attributes in self._attributes]
         self._tables, self.hooks = tables, sum(map(len, tables))
-        code = [*map(type, modules), *(hook for table in tables for hook in table.values())]
+        self._classes = class_forwards(modules)
+        code = [*self._classes, *self._classes.values()]
+        code += [hook for table in tables for hook in table.values()]
         code += [own for each in self._modules if (own := own_forward(each)) is not None]
         is_compiled = any(each.get("_compiled_call_impl") for each in self._modules)
         self.is_library = all(map(is_from_library, code)) and not is_compiled
@@ -60,10 +66,29 @@ class Library:
     def _is_unchanged(self) -> bool:
         for attributes, copy in zip(self._modules, self._copies, strict=False):
             copy["training"] = attributes["training"]  # It is part of the signature.
+        if any(kind.forward is not forward for kind, forward in self._classes.items()):
+            return False
         try:
             return self._attributes == self._copies and sum(map(len, self._tables)) == self.hooks
         except (RuntimeError, ValueError):  # A new tensor or array, which has no truth value.
             return False
+
+
+@contextmanager
+def learning(code: Library, key: Hashable, finding: Callable[[], Any]) -> Iterator[None]:
+    """Note what a call has shown, unless an error or a miss has cut it short."""
+    try:
+        yield
+    except BaseException as end:
+        if not isinstance(end, Exception | ReplayMiss | KeyboardInterrupt):  # A chunk's last call.
+            code.learnt[key] = finding()
+        raise
+    code.learnt[key] = finding()
+
+
+def class_forwards(modules: Iterable[nn.Module]) -> dict[Any, Any]:
+    kinds: set[Any] = set(map(type, modules))
+    return {kind: kind.forward for kind in kinds}
 
 
 def is_from_library(code: Any) -> bool:

@@ -74,9 +74,14 @@ class Transport:
                 target=self._listen, args=(peer, transfers, forms), daemon=True
             ).start()
 
-    def post_early(self, receives: Sequence[Transfer]) -> None:
-        """For those of the next exchange: they then arrive beside the work that comes before it."""
-        self._start([], [t for t in receives if not self._shares_group(t)], expected=True)
+    def post_early(self, receives: Sequence[Transfer], also_sends: bool) -> None:
+        """For those of the next exchange: they then arrive beside the work that comes before it.
+
+        That work may wait for the whole GPU, and so for them, as when memory is freed. So that no
+        such waits form a circle, a stage that `also_sends` posts only those from earlier stages.
+        """
+        safe = (t for t in receives if not also_sends or t.peer < self._host.rank)
+        self._start([], [t for t in safe if not self._shares_group(t)], expected=True)
 
     def exchange(
         self, sends: Sequence[tuple[Transfer, Message]], receives: Sequence[Transfer]

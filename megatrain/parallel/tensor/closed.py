@@ -76,6 +76,8 @@ class ClosedBlock:
             bool(self._rows and self._columns)
             and "vocabulary" not in styles.values()
             and "" not in styles
+            # Its second run would come after the parts have their own forwards again.
+            and not any(vars(part).get("gradient_checkpointing") for part in named.values())
             and all(map(is_plain_linear, self._rows + self._columns))
         )
 
@@ -129,30 +131,32 @@ class ClosedBlock:
         unsplit = {place: w for place, w in weights.items() if w.requires_grad}
         leaves = [t for t in trees.tensors((args, kwargs)) if t.requires_grad]
 
-        def outcome(call: Callable[[], Any]) -> tuple[list[Tensor], list[Tensor], bool]:
-            with rng.preserved(device), trial(args, kwargs) as leaves_something:
-                with _in_place_of_parameters(weights):
-                    results = list(trees.tensors(call()))
-                    is_clean = not leaves_something()
-                return results, self._gradients(results, [*leaves, *unsplit.values()]), is_clean
+        def outcome(call: Callable[[], Any]) -> tuple[list[Tensor], list[Tensor]] | None:
+            """The results and the gradients; None if the call fails or leaves something behind."""
+            try:
+                with rng.preserved(device), trial(args, kwargs) as leaves_something:
+                    with _in_place_of_parameters(weights):
+                        results = list(trees.tensors(call()))
+                        is_clean = not leaves_something()
+                    gradients = self._gradients(results, [*leaves, *unsplit.values()])
+            except torch.OutOfMemoryError:
+                raise  # The other ranks may have had room.
+            except Exception:
+                return None  # As from a whole size in the code: `view(..., self.n_head, -1)`.
+            return (results, gradients) if is_clean else None
 
         first = args if layout is None else (wrap(args[0], layout), *args[1:])
         detours = context.detours
-        expected, gradients, is_clean = outcome(lambda: run(own, first, kwargs))
-        split = frozenset(n for n, each in enumerate(expected) if isinstance(each, Sharded))
-        is_closed = all(layout and expected[n].sharding[1:4] == layout[1:4] for n in split)  # type: ignore[attr-defined]
-        if not self._all_agree([is_clean and is_closed and context.detours == detours])[0]:
+        expected, gradients = general = outcome(lambda: run(own, first, kwargs)) or ([], [])
+        split = {n: each.sharding for n, each in enumerate(expected) if isinstance(each, Sharded)}
+        is_closed = all(layout and each[1:4] == layout[1:4] for each in split.values())
+        if not self._all_agree([any(general) and is_closed and context.detours == detours])[0]:
             return None
-        plan = Plan(self._forwards(own, self._eager, tokens), [], split)
-        try:
-            results, found, _ = outcome(lambda: self.run(plan, run, args, kwargs, layout))
-        except torch.OutOfMemoryError:
-            raise  # The other ranks may have had room.
-        except Exception:
-            return None  # The block's code holds a whole size, as in `view(..., self.n_head, -1)`.
-        same = len(results) == len(expected) and all(
-            torch.equal(local(a), local(b)) for a, b in zip(results, expected, strict=True)
-        )
+        plan = Plan(self._forwards(own, self._eager, tokens), [], frozenset(split))
+        results, found = outcome(lambda: self.run(plan, run, args, kwargs, layout)) or ([], [])
+        if not self._all_agree([len(results) == len(expected)])[0]:
+            return None
+        same = all(torch.equal(local(a), local(b)) for a, b in zip(results, expected, strict=True))
         totals = [context.group.all_reduce(each.clone()) for each in found[len(leaves) :]]
         whole = self._all_agree([same, *map(_is_close, found, gradients)])
         summed = self._all_agree(list(map(_is_close, totals, gradients[len(leaves) :])))
@@ -160,7 +164,7 @@ class ClosedBlock:
         if not all(whole[: 1 + len(leaves)]) or not all(w or s for _, w, s in verdicts):
             return None
         partial = [place for place, is_whole, _ in verdicts if not is_whole]
-        return Plan(self._forwards(own, self._real, tokens), partial, split)
+        return Plan(self._forwards(own, self._real, tokens), partial, frozenset(split))
 
     def _forwards(self, own: Forwards, operations: Operations, tokens: int | None) -> Forwards:
         forwards = dict(own.by_module)

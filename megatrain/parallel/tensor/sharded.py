@@ -15,6 +15,7 @@ from torch._C import DisableTorchFunction
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megatrain.errors import UserError
+from megatrain.ops import logits
 from megatrain.ops.subclasses import FACTS, functions
 from megatrain.parallel.tensor.layout import Layout, gather, take
 
@@ -216,6 +217,7 @@ def _run_whole(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 @rule(Tensor.register_hook, Tensor.retain_grad)
 def _watch_gradient(func: Any, tensor: Sharded, *args: Any) -> Any:
+    logits.require_in_graph(tensor._part)
     tensor._node = None  # Later uses now lead through the tensor's own node.
     with DisableTorchFunction():
         return func(tensor, *args)
