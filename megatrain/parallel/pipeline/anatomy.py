@@ -266,15 +266,25 @@ def _block_list(model: nn.Module, name: str) -> nn.Module:
     )
 
 
+def _kind_of(listed: nn.Module) -> type | None:
+    """Its modules' class; or for a hybrid's layers, a common base that is not torch's."""
+    kinds = [type(child) for child in listed.children()]
+    if len(set(kinds)) == 1:
+        return kinds[0]
+    bases = kinds[0].__mro__ if kinds and isinstance(listed, nn.ModuleList) else ()
+    own = (b for b in bases if issubclass(b, nn.Module) and not b.__module__.startswith("torch."))
+    return next((base for base in own if all(issubclass(kind, base) for kind in kinds)), None)
+
+
 def _likely_lists(model: nn.Module) -> list[str]:
     """The list of alike modules with the most weights, and any others of the same class."""
     if isinstance(model, nn.Sequential):
         return [""]
     found: dict[str, tuple[int, type]] = {}
     for name, listed in _lists(model).items():
-        kinds = {type(child) for child in listed.children()}
-        if len(kinds) == 1 and not any(name.startswith(f"{outer}.") for outer in found):
-            found[name] = sum(p.numel() for p in listed.parameters()), kinds.pop()
+        kind = _kind_of(listed)
+        if kind is not None and not any(name.startswith(f"{outer}.") for outer in found):
+            found[name] = sum(p.numel() for p in listed.parameters()), kind
     if not found:
         return []
     _, largest = max(found.values(), key=lambda entry: entry[0])
