@@ -281,6 +281,26 @@ def test_a_checkpoint_inside_a_block_repeats_its_dropout(pool, layout):
     assert_same(on_layout(pool, saving, config(**layout)), on_layout(pool, keeping, config()))
 
 
+class Grouped(Block):
+    """Looks at its values, so it is run on made-up weights, whose strides this kernel checks."""
+
+    def __init__(self, dropout):
+        super().__init__()
+        self.experts = nn.Parameter(torch.randn(2, WIDTH, WIDTH))
+
+    def forward(self, hidden):
+        rows = hidden.flatten(0, 1)
+        ends = torch.tensor([int((rows[:, 0] > 0).sum()), len(rows)], dtype=torch.int32)
+        mixed = torch._grouped_mm(rows, self.experts, offs=ends)
+        return super().forward(hidden + mixed.view_as(hidden).tanh())
+
+
+def test_a_block_that_reads_its_routing_may_use_a_grouped_product(pool):
+    single = ["training.precision=float32"]
+    split = on_layout(pool, case(Grouped), config(**TWO, overrides=single))
+    assert_same(split, on_layout(pool, case(Grouped), config(overrides=single)), 1e-6)
+
+
 class Graph(Block):
     def __init__(self, dropout):
         super().__init__()

@@ -77,6 +77,7 @@ def outline_of(
         pass  # If absent values are not to blame, the error comes again.
     finally:
         tracker.marker = None
+    tracker.forget_scratch()
     if outline is None:
         with _disable_current_modes():
             outline = _guess(unit, args, kwargs, given, list(real), device, looks)

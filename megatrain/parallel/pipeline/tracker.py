@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatrain import absent, trees
@@ -24,7 +25,8 @@ class Tracker(TorchDispatchMode):
         self._weights = weights
         self._buffers = {memory(buffer) for buffer in buffers}
         # Real tensors that absent values were written into; holding them keeps their address.
-        self._spoiled: dict[int, tuple[Tensor, set[Any]]] = {}
+        self._spoiled: dict[int, tuple[Any, set[Any]]] = {}
+        self._scratch: list[int] = []  # Those of them that were first spoiled inside a unit.
         self._made: list[weakref.ref[Absent]] = []
         self._undo: list[tuple[Tensor, Tensor]] = []
         self.marker: Any = None
@@ -48,7 +50,22 @@ class Tracker(TorchDispatchMode):
         return bool(self._spoiled)
 
     def spoil(self, tensor: Tensor, origins: Iterable[Any]) -> None:
+        is_new = memory(tensor) not in self._spoiled
+        if is_new and self.marker is not None and tensor.layout == torch.strided:
+            self._scratch.append(memory(tensor))
         self._spoiled.setdefault(memory(tensor), (tensor, set()))[1].update(origins)
+
+    def forget_scratch(self) -> None:
+        """Drop what a unit wrote into and then let go of, such as the order of its experts."""
+        weak = {
+            key: StorageWeakRef(self._spoiled[key][0].untyped_storage()) for key in self._scratch
+        }
+        for key, reference in weak.items():  # It keeps the address too.
+            self._spoiled[key] = reference, self._spoiled[key][1]
+        self._spoiled = {
+            k: v for k, v in self._spoiled.items() if not (k in weak and weak[k].expired())
+        }
+        self._scratch.clear()
 
     def follow(self, tensor: Absent) -> Absent:
         self._made.append(weakref.ref(tensor))
