@@ -63,6 +63,11 @@ OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "Qwen2VLTextConfig": {"rope_parameters": _THREE_AXES},
     "Qwen2VLVisionConfig": {"embed_dim": 16},
     "Qwen2_5_VLTextConfig": {"rope_parameters": _THREE_AXES},
+    "Qwen4ExpTextConfig": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8}
+    | {"indexer_budget": 4, "indexer_compress_ratio": 2},
+    "RecurrentGemmaConfig": {"block_types": ["recurrent", "attention"]},
+    "ReformerConfig": {"is_decoder": True, "attn_layers": ["local", "lsh"], "hash_seed": 0}
+    | {"axial_pos_embds": False, "local_attn_chunk_length": 4, "lsh_attn_chunk_length": 4},
     "ResNetConfig": {"hidden_sizes": [8, 16], "depths": [1, 1]},
     "SwinConfig": {"depths": [2, 1], "num_heads": [2, 2], "embed_dim": 8, "window_size": 2}
     | {"patch_size": 4, "hidden_size": ..., "num_layers": ...},
