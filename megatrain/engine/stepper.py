@@ -241,6 +241,8 @@ class Stepper:
                 # The others wait for this rank somewhere in the step. They must fail, not hang.
                 self._failure = repr(error)
                 self._topology.close()
+            if isinstance(error, RuntimeError):
+                self._weights.refuse_casts()
             raise
         finally:
             for attributes, mode in modes:

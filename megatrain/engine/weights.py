@@ -146,6 +146,16 @@ class Weights:
             if parameter.grad is not None:  # From a backward pass of the script's own.
                 parameter.grad = None
 
+    def refuse_casts(self) -> None:
+        """After a step has failed: a model that casts its own weights is the likely cause."""
+        for slot in self._slots:
+            if len(dtypes := {slot.parameter.dtype, slot.stand_in.dtype}) > 1:
+                raise UserError(
+                    f"The model casts {slot.record} as it runs, so it is in both "
+                    f"{' and '.join(sorted(map(str, dtypes)))}. Make the model's dtype for it, "
+                    "such as its router_dtype, the same as training.precision."
+                )
+
     def pieces(self, unique: bool) -> Iterator[Piece]:
         """Live master weights and persistent buffers. With `unique`, each is on just one rank."""
         for bucket in self._replica.buckets:

@@ -301,6 +301,17 @@ def test_a_block_that_reads_its_routing_may_use_a_grouped_product(pool):
     assert_same(split, on_layout(pool, case(Grouped), config(overrides=single)), 1e-6)
 
 
+class Casting(Block):
+    def forward(self, hidden):
+        return hidden + self.out.float()(hidden.float())
+
+
+@pytest.mark.parametrize("layout", [{}, ZERO_3], ids=str)
+def test_a_model_that_casts_its_own_weights_is_refused(pool, layout):
+    with pytest.raises(mt.UserError, match=r"casts blocks.\d.out.weight as it runs"):
+        on_layout(pool, case(Casting), config(**layout, global_batch_size=8))
+
+
 class Graph(Block):
     def __init__(self, dropout):
         super().__init__()
