@@ -78,4 +78,10 @@ OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "Wav2Vec2ConformerConfig": _SOUND,
     "WavLMConfig": _SOUND,
     "WhisperConfig": {"max_source_positions": 8},
+    "XmodConfig": {"default_language": "en_XX"},
+    "ZambaConfig": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["hybrid", "linear_attention", "hybrid"],
+    },
+    "ZayaConfig": {"num_experts_per_tok": 1},
 }

@@ -73,6 +73,8 @@ def _plain(kind: str, model: Any, dtype: torch.dtype) -> Reference:
                 weight -= RATE * weight.grad
                 weight.grad = None
     weights = {key: weight.detach() for key, weight in trained.named_parameters()}
+    if any(weight.dtype != dtype for weight in weights.values() if weight.is_floating_point()):
+        raise TypeError("it casts its own weights")
     if not all(weight.isfinite().all() for weight in weights.values()):
         raise FloatingPointError("its gradients are not finite")
     return Reference(model, steps, losses, weights, dtype)
