@@ -4,6 +4,7 @@ Whatever is computed from an absent tensor is absent too, and reading one raises
 would not do: some operations accept one beside real tensors, and return garbage.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes, return_and_correct_aliasing
+from torch.utils.hooks import RemovableHandle
 
 from megatrain.errors import UserError
 
@@ -69,8 +71,12 @@ class Absent(Tensor):
     def __format__(self, format_spec: str) -> str:
         return self._read() if format_spec else repr(self)
 
+    def register_hook(self, hook: Any) -> Any:
+        """It never runs. The tensor with the values may have a gradient where this has none."""
+        return RemovableHandle(OrderedDict())
+
     # These reach for the memory without dispatching, or may, as `torch.tensor([a, b])` does.
-    tolist = numpy = __array__ = __dlpack__ = _read
+    tolist = numpy = __array__ = __dlpack__ = __reduce_ex__ = _read
     __float__ = __int__ = __index__ = __complex__ = _read
 
     @classmethod

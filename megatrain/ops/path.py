@@ -25,6 +25,7 @@ from megatrain.ops.linear import Embedding, Layer, linear
 _PLAIN = (Tensor, nn.Parameter)
 _is_autocasting = torch._C._is_any_autocast_enabled
 _is_transforming = torch._C._are_functorch_transforms_active
+_subclasses_are_on = torch._C._is_torch_function_enabled
 _is_being_compiled = torch.compiler.is_dynamo_compiling
 # Fewer logits than this take too little memory to be worth computing in slices.
 FEWEST_LOGITS = 2**23
@@ -44,6 +45,7 @@ class TunedPath(TorchFunctionMode):
         self.eight_bit: set[int] = set()
         self.softmax: Callable[..., Tensor] = loss.softmax
         self.changes = 0
+        self.wrap_hook: Callable[[Any], Any] | None = None  # For hooks on tensors' gradients.
         self._dtype = dtype
         self._classes: dict[int, int] = {}
         self._recompute_attention = False
@@ -51,6 +53,7 @@ class TunedPath(TorchFunctionMode):
             F.linear: self._linear,
             F.embedding: self._embedding,
             F.dropout: self._dropout,
+            Tensor.register_hook: self._register_hook,
             F.scaled_dot_product_attention: self._attention,
             flash_attention: self._flash_attention,
             # cuDNN would move an RNN's weights out of their bucket, where no update reaches them.
@@ -63,7 +66,7 @@ class TunedPath(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for kind in types:
-            if kind not in _PLAIN and _overrides(kind):
+            if kind not in _PLAIN and _overrides(kind) and _subclasses_are_on():
                 return NotImplemented  # The subclass goes first, and its own calls then come here.
         kwargs = kwargs or {}
         kernel = self._kernels.get(func)
@@ -191,6 +194,9 @@ class TunedPath(TorchFunctionMode):
         ):
             return None
         return Embedding.apply(input, weight, padding_idx, buffer, self.backward)
+
+    def _register_hook(self, tensor: Tensor, hook: Any) -> Any:
+        return self.wrap_hook and tensor.register_hook(self.wrap_hook(hook))
 
     def _dropout(
         self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False

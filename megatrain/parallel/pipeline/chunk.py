@@ -68,7 +68,7 @@ class ChunkRun(Run):
         self._received = received.values
         self._is_last, self._is_alone = chunk == stage.layout.last, stage.layout.last == 0
         self._final_call = None if self._is_last else self._route.last_call(chunk)
-        self._calls = itertools.count()
+        self._calls_made = 0
         self._watched: set[int] = set()
         self._collecting: tuple[str, ...] | None = None
         self._is_outside_mode, self._changes_in_units = False, 0
@@ -129,7 +129,8 @@ class ChunkRun(Run):
     def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._is_alone:
             return self._compute(unit, args, kwargs)
-        index, calls = next(self._calls), self._route.calls
+        index, calls = self._calls_made, self._route.calls
+        self._calls_made += 1
         if index >= len(calls):
             self._require_own(unit)
             return self._compute(unit, args, kwargs)
@@ -149,6 +150,9 @@ class ChunkRun(Run):
 
     def _run(self, function: Callable[[], Any]) -> Any:
         saving = nullcontext() if self._keep else saved_tensors_hooks(_discard, _discard)
+        if self._chunk:
+            self._stage.tuned.wrap_hook = self._checked_hook
+            self._cleanup.callback(setattr, self._stage.tuned, "wrap_hook", None)
         if not self._is_last:
             self._switches = switches = Switches(self._stage.anatomy.modules)
             self._cleanup.callback(switches.restore_modes)
@@ -163,6 +167,26 @@ class ChunkRun(Run):
             raise self._diverged("the end")
         self._require_values(result, "The loss")
         return result
+
+    def _checked_hook(self, hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+        """An earlier chunk that got this far in the glue has the same hook on its own copy."""
+        later = self._route.calls[self._calls_made :]
+        unit = next((call.unit for call in later if call.chunk < self._chunk), None)
+        if unit is None or self.inside is not None and self.inside.placed:
+            return hook
+
+        def checked(gradient: Tensor) -> Any:
+            before = gradient._version
+            result = hook(gradient)
+            if (result is not None and result is not gradient) or gradient._version != before:
+                raise UserError(
+                    f"A hook that is registered before {unit} runs changes the gradient of a value "
+                    "that two pipeline stages use, and each would apply it. Register it inside "
+                    "the module that gives the value, or set topology.pipe_parallel_size to 1."
+                )
+            return result
+
+        return checked
 
     def _whole(self, value: Any) -> Any:
         return logits.read(self._stage.whole(value))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from megatrain.errors import ReplayMiss
 from megatrain.ops import logits
 from megatrain.parallel.pipeline.backward import BackwardRun
 from megatrain.parallel.pipeline.chunk import Activations, ChunkRun
+from megatrain.parallel.pipeline.counters import Numbers
 from megatrain.parallel.pipeline.effects import (
     BufferCopies,
     attributes_restored,
@@ -54,6 +56,7 @@ class Pipeline:
         self.stage, self.topology = stage, topology
         self.folded = folded = len(stage.layout.stages) > topology.pipe.size
         self._tracer = Tracer(stage.anatomy, records, stage.device, stage.whole, folded)
+        self.counters = self._tracer.counters
         self._ran_on: dict[str, int] = {}
         self.edges: Edges = defaultdict(Edge)
         self.programs: dict[str, Programs] = defaultdict(Programs)
@@ -142,6 +145,7 @@ class _Step:
         # Keyed by (is a gradient, micro-batch, receiving chunk).
         self._mail: dict[tuple[bool, int, int], Message] = {}
         self._traced: dict[int, Program] = {}
+        self._counted: dict[int, Numbers] = {}  # The counters as each micro-batch found them.
         self._in_flight: dict[tuple[int, int], _InFlight] = {}
         self._deferred: dict[tuple[int, int], list[Callable[[], None]]] = {}
 
@@ -241,7 +245,8 @@ class _Step:
         run = self._chunk_run(chunk, index, program, received, keep=not self._again)
         buffers = BufferCopies(stage.anatomy.modules if self._again else ())
         # Glue runs once for each chunk, but its buffers must move once for each rank.
-        with BufferCopies(() if chunk == self._final_chunk else stage.anatomy.glue).in_use():
+        glue = BufferCopies(() if chunk == self._final_chunk else stage.anatomy.glue)
+        with self._counting(chunk, index, micro_batch), glue.in_use():
             result = run.run(lambda: micro_batch.start(stage.device))
         micro_batch.logged += run.logged
         if chunk == stage.layout.last:
@@ -251,6 +256,18 @@ class _Step:
                 program, received, _outputs(run, result), buffers
             )
         return _seal(run.sent)
+
+    def _counting(self, chunk: int, index: int, micro_batch: MicroBatch) -> Any:
+        counters = self._pipeline.counters
+        if not counters.places:
+            return nullcontext()
+        if index not in self._counted:
+            self._counted[index] = counters.read()
+            if chunk == self._stage.layout.last:
+                return nullcontext()
+            moved = self._pipeline.route(micro_batch, self._training).numbers
+            counters.write({place: moved[place] for place in moved.keys() & counters.places})
+        return counters.set_to(self._counted[index])
 
     def _chunk_run(
         self, chunk: int, index: int, program: Program, received: Activations, keep: bool
@@ -305,6 +322,7 @@ class _Step:
             if flight is not None and micro_batch is not None:
                 run = self._chunk_run(chunk, index, flight.program, flight.received, keep=True)
                 with attributes_restored(stage.anatomy.modules, False), flight.buffers.in_use():
+                    self._pipeline.counters.write(self._counted.get(index, {}))
                     flight.outputs = _outputs(run, run.run(lambda: micro_batch.start(stage.device)))
 
 

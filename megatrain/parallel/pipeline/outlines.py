@@ -20,7 +20,7 @@ from megatrain.parallel.pipeline.effects import (
     versions,
 )
 from megatrain.parallel.pipeline.route import Outline, Unsendable
-from megatrain.parallel.pipeline.tracker import Tracker
+from megatrain.parallel.pipeline.tracker import Tracker, memory
 
 HIDDEN_PATH = (
     "{} passes a tensor on by a hook, a closure, a cache or by changing its input in place. Return "
@@ -65,7 +65,7 @@ def outline_of(
     given = [whole(tensor) for tensor in trees.tensors((args, kwargs))]
     real = {place: t for place, t in enumerate(given) if tracker.origins(t) is None}
     before = versions(real.values())
-    tracker.marker, tracker.touched = inner, set()
+    tracker.marker, tracker.touched, tracker.updated = inner, set(), set()
     outline, looks = None, False
     try:
         outline = _run(unit, args, kwargs, list(real))
@@ -84,7 +84,10 @@ def outline_of(
     for tensor, was, now in zip(real.values(), before, versions(real.values()), strict=True):
         if was != now:
             tracker.spoil(tensor, [inner])
-    return outline
+    written = (
+        name for name, held in unit.module.named_buffers() if memory(held) in tracker.updated
+    )
+    return outline._replace(updates=tuple(sorted({*outline.updates, *written})))
 
 
 def _run(unit: Unit, args: Any, kwargs: Any, real: list[int]) -> Outline:
@@ -92,12 +95,14 @@ def _run(unit: Unit, args: Any, kwargs: Any, real: list[int]) -> Outline:
     given = list(trees.tensors((args, kwargs)))
     before = versions(given)
     effects = Effects(unit.module, args, kwargs)
+    buffers = _buffer_states(unit)
     modules = list(unit.module.modules())
     switches = Switches(modules)
     with attributes_restored(modules):
         try:
             result = unit.forward(*args, **kwargs)
             keys = effects.find()
+            now = _buffer_states(unit)
             description = describe_result(unit, result, effects.read(keys))
         finally:
             effects.undo()
@@ -106,7 +111,15 @@ def _run(unit: Unit, args: Any, kwargs: Any, real: list[int]) -> Outline:
     whole_numbers = (p for p in real if not (given[p].is_floating_point() or given[p].is_complex()))
     places = {id(given[place]): place for place in whole_numbers if before[place] == after[place]}
     passed = [(n, places[id(t)]) for n, t in enumerate(trees.tensors(result)) if id(t) in places]
-    return Outline(description, keys, tuple(passed))
+    updates = tuple(name for name in buffers if now.get(name) != buffers[name])
+    return Outline(description, keys, tuple(passed), updates=updates)
+
+
+def _buffer_states(unit: Unit) -> dict[str, tuple[int, int]]:
+    held = dict(unit.module.named_buffers())
+    return dict(
+        zip(held, zip(map(id, held.values()), versions(held.values()), strict=True), strict=True)
+    )
 
 
 def _guess(

@@ -24,10 +24,11 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Unsendable:
-    """An origin that exists only where `call` runs, or with None, only on the last chunk."""
+    """An origin that exists only where `call` runs, or else `block`, or else the last chunk."""
 
     call: int | None
     why: str
+    block: int | None = None
 
 
 class Outline(NamedTuple):
@@ -35,12 +36,14 @@ class Outline(NamedTuple):
 
     `passed` maps the result's masks and lengths that are just arguments, which every stage has, to
     their places among the arguments' tensors. `guessed` shapes come from a run on made-up values.
+    `updates` names the buffers that it changes.
     """
 
     description: trees.Description
     effects: tuple[Key, ...]
     passed: tuple[tuple[int, int], ...] = ()
     guessed: bool = False
+    updates: tuple[str, ...] = ()
 
     def passed_on(self, args: Any, kwargs: Any) -> dict[int, Tensor]:
         arguments = list(trees.tensors((args, kwargs))) if self.passed else []
@@ -64,6 +67,7 @@ class Route:
     `unread` is set if the trace ended early, because the loss read a value: it names that.
     `keeps_hooks` says that the loss added hooks to the model, and did not remove them.
     `writes` says that glue writes a value that some stage lacks into a tensor that all have.
+    `numbers` are the new values of the plain attributes that glue changes.
     """
 
     calls: list[Call] = field(default_factory=list)
@@ -71,6 +75,7 @@ class Route:
     unread: str | None = None
     keeps_hooks: bool = False
     writes: bool = False
+    numbers: dict[Any, Any] = field(default_factory=dict)
     leaving: set[int] = field(default_factory=set)
     _last_call: dict[int, int] = field(default_factory=dict)
     _last_use: dict[Result, int] = field(default_factory=dict)
@@ -156,7 +161,7 @@ class Route:
             )
         if isinstance(need, Unsendable):
             home = layout.last if need.call is None else self.calls[need.call].chunk
-            if home != chunk:
+            if (home if need.block is None else layout.chunk_of(need.block)) != chunk:
                 raise UserError(f"{user} needs a value from another pipeline stage. {need.why}")
 
 

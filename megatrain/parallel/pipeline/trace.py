@@ -17,7 +17,9 @@ from megatrain import trees
 from megatrain.absent import Absent, AbsentRead
 from megatrain.errors import UserError
 from megatrain.parallel.pipeline.anatomy import Anatomy, Run, Unit
+from megatrain.parallel.pipeline.counters import Counters, Numbers, numbers_of
 from megatrain.parallel.pipeline.effects import Effects, Switches, attributes_restored, collectors
+from megatrain.parallel.pipeline.library import is_from_library
 from megatrain.parallel.pipeline.outlines import HIDDEN_PATH, outline_of
 from megatrain.parallel.pipeline.route import Call, Outline, Result, Route, Unsendable
 from megatrain.parallel.pipeline.tracker import Tracker, memory
@@ -26,6 +28,9 @@ from megatrain.topology import ParameterRecord
 _REMEMBERED_SHAPES = 4096
 _LATE_BUFFER = Unsendable(
     None, "It reads a buffer that only the last stage updates. Keep that in a block."
+)
+_BLOCKS_BUFFER = (
+    "It reads {}, a buffer that only its block's stage updates. Return the value from the block."
 )
 
 
@@ -53,8 +58,23 @@ class Tracer:
         self._loose = anatomy.glue + [u.module for u in anatomy.units if u.block is None]
         self._buffered = [module for module in anatomy.modules if module._buffers]
         self._late_buffers: set[tuple[nn.Module, str]] = set()
+        self.updated: dict[tuple[Unit, str], Unsendable] = {}
+        self.counters = Counters()
+        own = (module for module in self._loose if not is_from_library(type(module)))
+        self._counting = list(dict.fromkeys([*anatomy.glue, *own]))
 
     def trace(self, function: Callable[[], Any]) -> Route:
+        route = self._trace_with_care(function)
+
+        def twice() -> Numbers:
+            if route.unread:  # The first run ends the trace, so any of them may count.
+                return {}
+            return self._trace(lambda: (function(), function()), True, learns=False).numbers
+
+        self.counters.learn(route.numbers, twice)
+        return route
+
+    def _trace_with_care(self, function: Callable[[], Any]) -> Route:
         try:
             return self._trace(function, trusting=True)
         except UserError:
@@ -63,25 +83,33 @@ class Tracer:
             pass  # Maybe a remembered shape was wrong. If not, the error comes again.
         return self._trace(function, trusting=False)
 
-    def _trace(self, function: Callable[[], Any], trusting: bool) -> Route:
+    def _trace(self, function: Callable[[], Any], trusting: bool, learns: bool = True) -> Route:
         buffers = {
             (m, name): b for m in self._buffered for name, b in m._buffers.items() if b is not None
         }
         run = _Trace(self, Tracker(self.records, buffers.values()), trusting)
         for place in self._late_buffers & buffers.keys():
             run.tracker.spoil(buffers[place], [_LATE_BUFFER])
-        switches = Switches(self.anatomy.modules)
+        for (unit, name), origin in self.updated.items():
+            run.keep_to_block(unit, name, origin)
+        switches, numbers = Switches(self.anatomy.modules), numbers_of(self._counting)
         # Autocast keeps its casts of weights: a real one would hide a use, an absent one spoil it.
         torch.clear_autocast_cache()
         with attributes_restored(self._loose), run.cleanup:
             try:
                 run.run(function)
-                self._note_buffers(run, buffers)
+                if learns:
+                    self._note_buffers(run, buffers)
                 run.route.writes = run.tracker.has_spoiled or bool(self._late_buffers)
             finally:
                 torch.clear_autocast_cache()
                 switches.restore_modes()
                 run.route.keeps_hooks = switches.remove_new_hooks()
+            run.cleanup.close()  # What placed units leave behind crosses stages with their results.
+            now = numbers_of(self._counting)
+            run.route.numbers = {
+                key: now[key] for key in numbers if now.get(key, numbers[key]) != numbers[key]
+            }
         return run.route
 
     def _note_buffers(self, run: "_Trace", buffers: dict[tuple[nn.Module, str], Tensor]) -> None:
@@ -141,9 +169,21 @@ class _Trace(Run):
                 "which hides its gradient from the pipeline. Turn the model's own checkpointing "
                 "off, and set topology.activation_checkpointing_type to every_layer."
             )
-        known, index = self.known, len(self.route.calls)
+        index = len(self.route.calls)
         if index == 0:
             self.writes_before_calls = len(self.tracker.buffer_writes)
+        self.tracker.block = unit.block
+        try:
+            return self._call(unit, index, args, kwargs)
+        finally:
+            self.tracker.block = None
+
+    def keep_to_block(self, unit: Unit, name: str, origin: Unsendable) -> None:
+        if (buffer := dict(unit.module.named_buffers()).get(name)) is not None:
+            self.tracker.owned[memory(buffer)] = origin
+
+    def _call(self, unit: Unit, index: int, args: Any, kwargs: Any) -> Any:
+        known = self.known
         origins = [self.tracker.origins(known.whole(t)) for t in trees.tensors((args, kwargs))]
         needs = known.weights[unit].union(*filter(None, origins))
         described = trees.describe((args, kwargs), other=lambda value: type(value).__name__)
@@ -160,6 +200,12 @@ class _Trace(Run):
             hidden = self.tracker.touched - needs - {inner}
             needs |= hidden
             self._remember(unit, arguments, outline, bool(hidden) or inner in self.tracker.alive())
+        for name in outline.updates if unit.block is not None else ():
+            if (unit, name) not in known.updated:
+                origin = Unsendable(None, _BLOCKS_BUFFER.format(f"{unit}.{name}"), unit.block)
+                known.updated[unit, name] = origin
+                self.keep_to_block(unit, name, origin)
+                known.kinds.clear()  # A unit that was entered before may read this buffer.
         self.route.calls.append(Call(unit, needs, outline))
         return self._stand_in(index, args, kwargs)
 

@@ -17,7 +17,8 @@ class Tracker(TorchDispatchMode):
     """Treats every weight as absent, even one that is here, and leaves the buffers unchanged.
 
     While `marker` is set, each absent result gets it as an origin, and the origins of all
-    operands collect in `touched`.
+    operands collect in `touched`. `owned` has, by their memory, the origins of buffers that a block
+    updates: they are absent but for that `block`.
     """
 
     def __init__(self, weights: Mapping[int, Any], buffers: Iterable[Tensor]) -> None:
@@ -30,6 +31,9 @@ class Tracker(TorchDispatchMode):
         self._made: list[weakref.ref[Absent]] = []
         self._undo: list[tuple[Tensor, Tensor]] = []
         self.marker: Any = None
+        self.owned: dict[int, Any] = {}
+        self.block: int | None = None
+        self.updated: set[int] = set()
         self.touched: set[Any] = set()
         self.buffer_writes: list[tuple[Tensor, set[Any]]] = []
 
@@ -40,6 +44,8 @@ class Tracker(TorchDispatchMode):
             return {self._weights[id(tensor)]}
         if self._spoiled and memory(tensor) in self._spoiled:
             return self._spoiled[memory(tensor)][1]
+        if self.owned and (origin := self.owned.get(memory(tensor))) and origin.block != self.block:
+            return {origin}
         return None
 
     def origins_in(self, tree: Any) -> set[Any]:
@@ -67,6 +73,9 @@ class Tracker(TorchDispatchMode):
         }
         self._scratch.clear()
 
+    def _is_owned(self, tensor: Tensor) -> bool:
+        return not isinstance(tensor, Absent) and memory(tensor) in self.owned
+
     def follow(self, tensor: Absent) -> Absent:
         self._made.append(weakref.ref(tensor))
         return tensor
@@ -85,13 +94,18 @@ class Tracker(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        found = [o for t in absent.operands(args, kwargs) if (o := self.origins(t)) is not None]
-        sources = set().union(*found)
         targets = absent.written(func, args, kwargs)
+        operands = absent.operands(args, kwargs)
+        if self.owned and targets:  # Resetting a block's buffer does not read it.
+            operands = (t for t in operands if t is not targets[0] or not self._is_owned(t))
+        found = [o for t in operands if (o := self.origins(t)) is not None]
+        sources = set().union(*found)
         real = [target for target in targets if not isinstance(target, Absent)]
         buffers = [target for target in real if memory(target) in self._buffers]
         if self.marker is None:
             self.buffer_writes += [(buffer, sources) for buffer in buffers]
+        else:
+            self.updated.update(map(memory, buffers))
         if not found:
             self._undo += [(buffer, buffer.clone()) for buffer in buffers]
             return func(*args, **kwargs)
