@@ -9,6 +9,7 @@ import ctypes
 import gc
 import mmap
 import random
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -285,6 +286,8 @@ def _take_parameters(model: nn.Module, recorder: _Recorder) -> dict[str, _View |
         if parameter not in stand_ins:
             meta = torch.empty_like(parameter, device="meta")
             stand_ins[parameter] = nn.Parameter(meta, parameter.requires_grad)
+            # The function may have kept its own, to freeze it later.
+            vars(stand_ins[parameter])["built_as"] = weakref.ref(parameter)
             vars(stand_ins[parameter]).update(vars(parameter))
             for hook in (parameter._backward_hooks or {}).values():
                 stand_ins[parameter].register_hook(hook)

@@ -60,6 +60,8 @@ class Loading:
     ) -> None:
         """`shapes` has all the model's weights; `aliases` the further names of the tied ones."""
         self._match(shapes, aliases)
+        if self._rules.optimizer:  # Their state must not be lost before the script unfreezes them.
+            self._engine.weights.thaw(set(self._checkpoint.value("thawed") or ()))
         restarted = set().union(*together(self._engine.topology.world, self._read))
         self._engine.weights.refresh()
         if self._rules.optimizer:

@@ -131,6 +131,8 @@ class Checkpoints:
             state["config"] = engine.config.to_dict()
             state["data_position"] = engine.data_position.to_dict()
             state["optimizer"] = values.encode(optimizer, "the optimizer's state", small)
+            if thawed := sorted(engine.weights.thawed):
+                state["thawed"] = values.encode(thawed, "the unfrozen weights", small)
             if extra:
                 state["extra_state"] = values.encode(extra, "get_extra_state()", small)
             state["registered"] = {

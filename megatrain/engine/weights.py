@@ -1,7 +1,7 @@
 """Which weights this rank holds, in which buckets, and their whole values by name."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from megatrain import heartbeat, ops, optim, trees
 from megatrain.averaging import TWIN
+from megatrain.engine import state_dicts
 from megatrain.engine.extra_state import ExtraState
 from megatrain.engine.starting import StartingValues
 from megatrain.engine.teacher import Teacher
 from megatrain.errors import UserError
-from megatrain.parallel.data import Bucket, Replica, Slot, pack_buckets
+from megatrain.parallel.data import Bucket, Replica, Slot, freezing, pack_buckets
 from megatrain.parallel.pipeline import Anatomy, Pipeline
 from megatrain.topology import ParameterRecord, Piece, Split, Topology
 
@@ -57,6 +58,7 @@ class Weights:
         self.extra_state = ExtraState(self._anatomy.model, self._topology, self._stage_that_counts)
         self._is_loose = {slot: blocks == {None} for slot, blocks in slots.items()}
         self._storages: dict[Slot, int] = {}
+        self.thawed: set[str] = set()  # Frozen when the engine was made, and trained since.
         self._state_names = list(self._anatomy.model.state_dict(keep_vars=True))
         for slot, blocks in slots.items():
             slot.record.stages = tuple(sorted({s for b in blocks for s in self._stages_of(b)}))
@@ -96,6 +98,8 @@ class Weights:
             compiler.note_weights([slot.parameter for slot in self._storages])
         values.fill_buffers(list(self._buffer_pieces(unique=False)))
         self.teacher.buffers.take_the_students()
+        is_split = topology.pipe.size * topology.tensor.size > 1 or replica.gathers
+        state_dicts.watch(self._slots, self._assign, is_split)
         self._connect_copies()
         ops.return_freed_memory()
 
@@ -135,14 +139,9 @@ class Weights:
                     "assignment or another engine), so it would not be trained. Finish the model "
                     "first, or make a new engine."
                 )
-            trains = shown.requires_grad
-            if trains and not slot.record.trainable:
-                raise UserError(
-                    f"{slot.record} was frozen when the engine was made, so it cannot be trained. "
-                    "Make the engine first and freeze it afterwards; it can then be unfrozen."
-                )
-            if parameter.requires_grad != slot.stand_in.requires_grad:
-                parameter.requires_grad = slot.stand_in.requires_grad = trains
+            if parameter.requires_grad and not slot.record.trainable:
+                self.thaw({slot.record.name})
+            freezing.catch_up(slot.stand_in)
             if parameter.grad is not None:  # From a backward pass of the script's own.
                 parameter.grad = None
 
@@ -155,6 +154,29 @@ class Weights:
                     f"{' and '.join(sorted(map(str, dtypes)))}. Make the model's dtype for it, "
                     "such as its router_dtype, the same as training.precision."
                 )
+
+    def thaw(self, names: Container[str]) -> None:
+        """Give the frozen buckets that hold these weights gradients and an optimizer."""
+        for slots, _ in self._packed:
+            records = [slot.record for slot in slots]
+            wanted = [record for record in records if record.name in names]
+            if records[0].trainable or not wanted:
+                continue
+            is_averaged = any(self.teacher.config.chooses(*r.names) for r in records)
+            if is_averaged or not self._replica.is_exact:
+                raise UserError(
+                    f"{wanted[0]} was frozen when the engine was made, so "
+                    f"{'training.ema' if is_averaged else 'optimizer.compression'} has no room for "
+                    "it. Make the engine first and freeze it afterwards; it can then be unfrozen."
+                )
+            for record in records:
+                record.trainable = True
+                self.thawed.add(record.name)
+            for bucket in (each for each in self._replica.buckets if each.slots is slots):
+                bucket.thaw()
+                self._replica.train(bucket)
+                shard = bucket.shard
+                self._optimizer.add(shard, shard.weights.float() if bucket.is_16_bit else None)
 
     def pieces(self, unique: bool) -> Iterator[Piece]:
         """Live master weights and persistent buffers. With `unique`, each is on just one rank."""
@@ -212,6 +234,20 @@ class Weights:
                         )
                     whole[piece.name][piece.box] = piece.tensor
         return whole
+
+    def _assign(self, slot: Slot, values: Tensor) -> None:
+        """Write this rank's share of a weight, whose local part is `values`."""
+        if self.teacher.is_shown:
+            raise UserError("load_state_dict sets the model's weights. Call it outside `averaged`.")
+        for bucket in (each for each in self._replica.buckets if slot in each.slots):
+            shard = bucket.shard
+            part = shard.segments[bucket.slots.index(slot)]
+            if getattr(values, "is_absent", False):
+                raise state_dicts.not_whole(slot.record)
+            own = values.flatten()[part.start : part.start + part.length]
+            part.of(shard.weights).copy_(own)
+            if bucket.trainable:
+                part.of(self._optimizer.master(shard)).copy_(own)
 
     def _pieces_of(self, bucket: Bucket, flat: Tensor, unique: bool) -> Iterator[Piece]:
         for part in bucket.shard.segments:

@@ -279,14 +279,14 @@ def test_a_layer_can_be_frozen_and_thawed_between_steps(pool):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda model: model.requires_grad_(), "norm.weight was frozen when the engine was made"),
+        (lambda model: model.requires_grad_(), "norm.weight was frozen .* so training.ema has"),
         (lambda model: model.float(), "embed.weight was replaced after the engine was made"),
     ],
 )
 def test_a_change_that_training_would_ignore_is_refused(change, message):
     model = Case().build()
     model.norm.requires_grad_(False)
-    engine = mt.Engine(model, language_loss, config())
+    engine = mt.Engine(model, language_loss, config(overrides=["training.ema.decay=0.9"]))
     change(model)
     with pytest.raises(mt.UserError, match=message):
         engine.train_step(token_batch(0))

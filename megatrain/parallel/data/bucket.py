@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from megatrain.absent import Absent
+from megatrain.parallel.data import freezing
 from megatrain.parallel.data.reducer import Reducer
 from megatrain.topology import BucketShard, Group, ParameterRecord, Pending, Segment
 
@@ -50,9 +51,15 @@ class Slot:
             Absent(record.local_shape, dtype, device, {record}), record.trainable
         )
         if parameter.is_meta:
-            parameter = nn.Parameter(torch.empty(0, dtype=dtype), record.trainable)
+            built, parameter = (
+                parameter,
+                nn.Parameter(torch.empty(0, dtype=dtype), record.trainable),
+            )
+            for earlier in built, vars(built).get("built_as", lambda: None)():
+                freezing.link(earlier, parameter)
             for module, name in places:
                 module._parameters[name] = parameter
+        freezing.link(stand_in, parameter)
         return cls(record, places, parameter, stand_in)
 
     @functools.cached_property
@@ -79,8 +86,6 @@ class Slot:
             module._parameters[name] = self.parameter if present else self.stand_in
 
     def drop(self) -> None:
-        if self._present and self.in_front:  # The script may have frozen it by now.
-            self.stand_in.requires_grad = self.parameter.requires_grad
         self.parameter.data = torch.empty(0, dtype=self.parameter.dtype)
         self.parameter.grad = None
         self.show(False)
@@ -140,6 +145,11 @@ class Bucket:
         if self.average:
             self.average.attach()
         self.release()
+
+    def thaw(self) -> None:
+        """For a bucket that was made of frozen weights."""
+        self.trainable = True
+        self.collected = [slot for slot in self.slots if len(slot.record.shape) < 2]
 
     # Weights
 

@@ -52,9 +52,9 @@ class Replica:
         self.reducer = Reducer(compression, topology, scatters=self.stage > 0)
         if compression.method != "none":
             self.reducer = CompressingReducer(config, topology)
-        self._is_exact = compression.method == "none"
+        self.is_exact = compression.method == "none"
         # Whether a reduction under way holds memory that waiting for it would free.
-        is_in_place = topology.device.type != "cpu" and self._is_exact and not compression.precision
+        is_in_place = topology.device.type != "cpu" and self.is_exact and not compression.precision
         self._reductions_hold_memory = self.stage >= 2 or not is_in_place
         self.turn = 0
         self.gathers = self.stage == 3
@@ -75,8 +75,10 @@ class Replica:
         bucket.attach()
         self.buckets.append(bucket)
         self._by_block.setdefault(bucket.block, []).append(bucket)
-        if not bucket.trainable:
-            return
+        if bucket.trainable:
+            self.train(bucket)
+
+    def train(self, bucket: Bucket) -> None:
         self.reducer.add(bucket.records, bucket.sum_dtype)
         for slot in bucket.slots:
             self.buffers[id(slot.parameter)] = functools.partial(bucket.gradient, slot)
@@ -94,7 +96,7 @@ class Replica:
 
     def note_head(self, records: set[ParameterRecord], last_block: int) -> None:
         """These weights come after the blocks, so they can be reduced before those are."""
-        loose = (b for b in self._by_block[None] if b.trainable and self._is_exact)
+        loose = (b for b in self._by_block[None] if b.trainable and self.is_exact)
         self._heads = [bucket for bucket in loose if records.issuperset(bucket.records)]
         self._last_block = last_block
 
@@ -150,7 +152,7 @@ class Replica:
 
     def reduces(self, last: bool) -> bool:
         """Whether gradients are reduced during a micro-batch's backward pass."""
-        is_needed = self._topology.data.size > 1 or not self._is_exact
+        is_needed = self._topology.data.size > 1 or not self.is_exact
         return is_needed and (last or self.stage >= 2)
 
     @contextmanager
@@ -294,4 +296,6 @@ class Replica:
                     (total.copy_ if empty else total.add_)(parameter.grad.to_dense())
                     parameter.grad = None
 
-        hook = slot.parameter.register_post_accumulate_grad_hook(take)
+        trains = slot.parameter.requires_grad  # torch takes no hook on a frozen weight.
+        hook = slot.parameter.requires_grad_().register_post_accumulate_grad_hook(take)
+        slot.parameter.requires_grad = trains
