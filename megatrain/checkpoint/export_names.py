@@ -67,6 +67,11 @@ def exported_parts(types: Mapping[str, TensorType], names_json: bytes) -> dict[s
             shape = (length, *kind.shape[1:])[: len(kind.shape)]
             transposed = target.transposed and len(shape) == 2
             exported = TensorType(kind.dtype, shape[::-1] if transposed else shape)
-            parts[target.name] = Part(source, first, transposed, exported)
+            parts[_uncompiled(target.name)] = Part(source, first, transposed, exported)
             first += length
     return parts
+
+
+def _uncompiled(name: str) -> str:
+    """`torch.compile` adds this to the names of what it wraps, and no loader expects it."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")

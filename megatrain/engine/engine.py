@@ -85,6 +85,11 @@ class Engine:
         self.model = values.model
         self.blueprint = Blueprint(self.model, loss)
         anatomy = Anatomy(self.model, blocks)
+        if self.is_main and anatomy.own_compile.exists and not config.training.compile:
+            logging.getLogger("megatrain").warning(
+                "The engine's steps do not use the model's own torch.compile, whose graphs cannot "
+                "follow a layout. Set training.compile to true to have its blocks compiled."
+            )
         replica = Replica(self.model, topology, config.optimizer)
         # Stages 2 and 3 put off only a few blocks' weight gradients, which gains too little.
         layout = Layout.choose(anatomy, sizes, can_defer=replica.stage < 2)

@@ -15,12 +15,14 @@ from megatrain import averaging, rng, timeline, trees
 from megatrain.data import MicroBatches
 from megatrain.engine import objective
 from megatrain.engine.ledger import Ledger
+from megatrain.engine.modes import warn_of_evaluation_mode
 from megatrain.engine.objective import Counts
 from megatrain.engine.results import Entry, Figures, StepResult, under
 from megatrain.engine.stages import stage_table
 from megatrain.engine.update import Updater
 from megatrain.engine.weights import Weights
 from megatrain.errors import UserError
+from megatrain.ops import unrounded
 from megatrain.optim import Optimizer
 from megatrain.parallel import tensor as tensor_parallel
 from megatrain.parallel.data import Replica, StepFacts
@@ -45,6 +47,7 @@ class Stepper:
         self._optimizer, self._weights = optimizer, weights
         self._teacher = weights.teacher
         self._topology, self._model = pipeline.topology, pipeline.stage.anatomy.model
+        self._rounding = unrounded.Rounding(dtype, set(self._model.modules()))
         self._ledger = Ledger(self._topology.world)
         self.updater = Updater(self._topology, self._ledger, replica, optimizer, weights)
         # A replay that misses runs the loss again, and only a pipeline forbids it side effects.
@@ -89,6 +92,8 @@ class Stepper:
         if not self._checked:
             self._checked = True
             self._require_same_losses(losses)
+            if self._topology.rank == 0:
+                warn_of_evaluation_mode(self._model)
         entries, completed = self._entries(step, turns, counts), functools.partial(_weighed, totals)
         result = self.updater.update(idle, entries, losses, completed, number)
         return dataclasses.replace(result, samples=step.samples, count=max(totals.values()))
@@ -109,9 +114,7 @@ class Stepper:
         self, function: Callable[[Any, Any], Any], step: MicroBatches, address: tuple[object, ...]
     ) -> list[Any]:
         self.meet("predict")
-        calls = [
-            lambda batch=batch: function(self._model, self._inputs(batch)) for batch in step.batches
-        ]
+        calls = [functools.partial(self._call, function, batch) for batch in step.batches]
         turns = self._turns(step, calls, address)
         self._run(turns, "predict", replay=False)
         topology, own = self._topology, {}
@@ -146,7 +149,7 @@ class Stepper:
         scale: float,
     ) -> list[MicroBatch | None]:
         def score(batch: Any, own: Counts) -> tuple[Tensor, dict[str, Tensor]]:
-            terms = objective.terms_of(self._loss(self._model, self._inputs(batch)), own)
+            terms = objective.terms_of(self._call(self._loss, batch), own)
             return objective.weighted(terms, own, totals, scale), terms
 
         calls = [
@@ -162,14 +165,21 @@ class Stepper:
         turns = [call and MicroBatch(call, (*address, j)) for j, call in numbered]
         return turns + [None] * (step.rounds - len(turns))
 
-    def _inputs(self, batch: Any) -> Any:
-        """A copy for each run of the loss, which may pop from it or change it in place."""
+    def _call(self, function: Callable[[Any, Any], Any], batch: Any) -> Any:
+        """On a copy of the batch, since the function may pop from it or change it in place."""
+        anatomy, device = self._pipeline.stage.anatomy, self._topology.device
+        anatomy.rounds_inputs = False
 
         def move(tensor: Tensor) -> Tensor:
             dtype = self._dtype if tensor.is_floating_point() else None
-            return tensor.detach().to(self._topology.device, dtype, non_blocking=True, copy=True)
+            if dtype is None or dtype.itemsize > 2 or tensor.dtype == dtype:
+                return tensor.detach().to(device, dtype, non_blocking=True, copy=True)
+            anatomy.rounds_inputs = True
+            wide = tensor.detach().to(device, torch.float32, non_blocking=True, copy=True)
+            return unrounded.Unrounded.of(wide, self._rounding)
 
-        return trees.map_tensors(move, batch)
+        result = function(self._model, trees.map_tensors(move, batch))
+        return trees.map_tensors(unrounded.plain, result) if anatomy.rounds_inputs else result
 
     def _place(self, turns: list[MicroBatch | None]) -> None:
         if self._placed:

@@ -19,9 +19,11 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from megatrain.errors import UserError
+from megatrain.ops import unrounded
 from megatrain.ops.binding import class_forward
 from megatrain.parallel.pipeline.draws import Draws
 from megatrain.parallel.pipeline.library import Library, class_forwards, is_from_library
+from megatrain.parallel.pipeline.own_compile import OwnCompile, plain_name, unwrapped
 
 # These hooks compute their module's weight, so they must run where and when the module does.
 _WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
@@ -101,6 +103,10 @@ def log(name: str, value: Any, reduce: Literal["mean", "sum", "spread"] = "mean"
 class Anatomy:
     def __init__(self, model: nn.Module, blocks: str | Sequence[str] | None) -> None:
         self.model, self.modules = model, list(model.modules())
+        self.own_compile = OwnCompile(self.modules)
+        self.rounds_inputs = (
+            False  # Whether a batch has brought floats that are wider than weights.
+        )
         names = _likely_lists(model) if blocks is None else blocks
         self.lists = lists = [
             _block_list(model, name) for name in ([names] if isinstance(names, str) else names)
@@ -151,6 +157,7 @@ class Anatomy:
             for unit, _ in self._interceptors:
                 unit.forward = class_forward(unit.module)
         with ExitStack() as cleanup:
+            cleanup.enter_context(self.own_compile.set_aside())
             for attributes, (unit, interceptor) in zip(
                 self._attributes, self._interceptors, strict=True
             ):
@@ -171,10 +178,14 @@ class Anatomy:
                     del attributes["forward"]
 
     def _interceptor(self, unit: Unit) -> Callable[..., Any]:
+        is_layer = unit.placed and not isinstance(unit.module, nn.modules.loss._Loss)
+
         def forward(*args: Any, **kwargs: Any) -> Any:
             run = Run.current
             if run is None or run.inside is not None:
                 return unit.forward(*args, **kwargs)
+            if self.rounds_inputs and is_layer:
+                args, kwargs = unrounded.rounded(args, kwargs)
             return run.intercept(unit, self.steps, args, kwargs)
 
         return _in_place_of(unit, forward)
@@ -256,6 +267,7 @@ def _lists(model: nn.Module) -> dict[str, nn.Module]:
 
 def _block_list(model: nn.Module, name: str) -> nn.Module:
     lists = _lists(model)
+    lists |= {plain_name(each): listed for each, listed in lists.items()}
     if name in lists:
         return lists[name]
     near = [n for n in lists if n.endswith(f".{name}")] or difflib.get_close_matches(name, lists)
@@ -268,7 +280,7 @@ def _block_list(model: nn.Module, name: str) -> nn.Module:
 
 def _kind_of(listed: nn.Module) -> type | None:
     """Its modules' class; or for a hybrid's layers, a common base that is not torch's."""
-    kinds = [type(child) for child in listed.children()]
+    kinds = [type(unwrapped(child)) for child in listed.children()]
     if len(set(kinds)) == 1:
         return kinds[0]
     bases = kinds[0].__mro__ if kinds and isinstance(listed, nn.ModuleList) else ()
@@ -278,7 +290,7 @@ def _kind_of(listed: nn.Module) -> type | None:
 
 def _likely_lists(model: nn.Module) -> list[str]:
     """The list of alike modules with the most weights, and any others of the same class."""
-    if isinstance(model, nn.Sequential):
+    if isinstance(unwrapped(model), nn.Sequential):
         return [""]
     found: dict[str, tuple[int, type]] = {}
     for name, listed in _lists(model).items():

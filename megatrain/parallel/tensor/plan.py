@@ -128,7 +128,9 @@ def _match(model: nn.Module, shard: Mapping[str, str]) -> dict[str, str]:
                 f"shard gives '{pattern}' the unknown style {style!r}. Use column, row, qkv, "
                 "vocabulary, or fused with the proportions of its parts, such as 'fused:4,1,1'."
             )
-        names = [name for name in modules if fnmatchcase(name, pattern)]
+        # `torch.compile` adds a level to the names of what it wraps.
+        spellings = ((name, name.replace("_orig_mod.", "")) for name in modules)
+        names = [both[0] for both in spellings if any(fnmatchcase(n, pattern) for n in both)]
         if not names:
             near = difflib.get_close_matches(pattern, list(modules), n=1, cutoff=0)
             raise UserError(f"'{pattern}' in shard matches no module. The nearest is '{near[0]}'.")

@@ -1,0 +1,96 @@
+"""In a 16-bit run the loss sees a batch's floats as they are, and the layers see them rounded."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import megatrain as mt
+from tests.oracle import config
+
+HALF = ["training.precision=bfloat16"]
+SCORES = {"chosen": torch.full((8,), -600.1), "rejected": torch.full((8,), -601.9)}
+
+
+class Scorer(nn.Module):
+    """Its score is 0, so that its own rounding plays no part."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+        nn.init.zeros_(self.blocks[1].weight)
+        nn.init.zeros_(self.blocks[1].bias)
+
+    def forward(self, x, chosen=None, rejected=None):
+        score = self.blocks[1](self.blocks[0](x))[:, 0]
+        return score if chosen is None else (score + chosen - rejected).mean()
+
+
+def outside(model, batch):
+    assert batch["chosen"].dtype == torch.float32
+    return F.l1_loss(model(batch["x"]) + batch["chosen"], batch["rejected"])
+
+
+def inside(model, batch):
+    return model(**batch)
+
+
+def margins(settings, loss):
+    engine = mt.Engine(Scorer(), loss, settings, shard={"blocks.0": "column", "blocks.1": "row"})
+    batch = {"x": torch.ones(8, 4), **SCORES}
+    return engine.eval_step(batch).loss, engine.train_step(batch).loss
+
+
+@pytest.mark.parametrize("loss", [outside, inside])
+@pytest.mark.parametrize("layout", [{}, {"pipe": 2}, {"tensor": 2}])
+def test_the_loss_sees_the_numbers_of_the_batch(pool, layout, loss):
+    settings = config(**layout, overrides=HALF)
+    found = pool.run(settings.topology.world_size, margins, settings, loss)[0]
+    assert found == pytest.approx((1.8, 1.8), abs=1e-4)
+
+
+class Strict(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell = nn.GRUCell(4, 4)
+
+    def forward(self, x, state, table):
+        assert (x.dtype, state.dtype, table.dtype) == (torch.bfloat16,) * 2 + (torch.float32,)
+        return self.cell(x, state)
+
+
+class Reliant(nn.Module):
+    """Each line needs its input to have the dtype of the weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.slope = nn.Parameter(torch.full((4,), 0.25))
+        self.embed = nn.Embedding(2, 4)
+        self.blocks = nn.ModuleList(Strict() for _ in range(2))
+
+    def forward(self, x):
+        state = torch.zeros(x.shape, dtype=x.dtype)
+        filled = torch.zeros_like(x)
+        filled[torch.tensor([True, False])] = F.prelu(x, self.slope).detach()[:1]
+        hidden = self.embed(torch.arange(2)) + x * 2
+        for block in self.blocks:
+            state = block(hidden, state, x.float())
+        return (
+            state + filled + F.binary_cross_entropy(state.sigmoid(), (x > 0) * torch.ones_like(x))
+        )
+
+
+def reliant_losses(settings):
+    found = []
+    for dtype in (torch.float32, torch.bfloat16):
+        torch.manual_seed(0)
+        engine = mt.Engine(Reliant(), lambda model, x: model(x).float().square().mean(), settings)
+        batch = torch.randn(8, 4).bfloat16().to(dtype)
+        found.append([engine.train_step(batch).loss for _ in range(3)])
+    return found
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_model_that_needs_16_bit_inputs_gets_them(pool, stages):
+    wide, half = pool.run(stages, reliant_losses, config(pipe=stages, overrides=HALF))[0]
+    assert wide == pytest.approx(half, rel=2**-8)
