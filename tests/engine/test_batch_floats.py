@@ -28,6 +28,7 @@ class Scorer(nn.Module):
 
 def outside(model, batch):
     assert batch["chosen"].dtype == torch.float32
+    mt.log("gap", (batch["chosen"] - batch["rejected"]).mean())
     return F.l1_loss(model(batch["x"]) + batch["chosen"], batch["rejected"])
 
 
@@ -38,7 +39,9 @@ def inside(model, batch):
 def margins(settings, loss):
     engine = mt.Engine(Scorer(), loss, settings, shard={"blocks.0": "column", "blocks.1": "row"})
     batch = {"x": torch.ones(8, 4), **SCORES}
-    return engine.eval_step(batch).loss, engine.train_step(batch).loss
+    evaluated, step = engine.eval_step(batch), engine.train_step(batch)
+    assert step.metrics.get("gap", 1.8) == pytest.approx(1.8, abs=1e-4)
+    return evaluated.loss, step.loss
 
 
 @pytest.mark.parametrize("loss", [outside, inside])

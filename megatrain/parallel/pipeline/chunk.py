@@ -170,9 +170,11 @@ class ChunkRun(Run):
 
     def _checked_hook(self, hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
         """An earlier chunk that got this far in the glue has the same hook on its own copy."""
+        if self.inside is not None and self.inside.placed:
+            return hook
         later = self._route.calls[self._calls_made :]
         unit = next((call.unit for call in later if call.chunk < self._chunk), None)
-        if unit is None or self.inside is not None and self.inside.placed:
+        if unit is None:
             return hook
 
         def checked(gradient: Tensor) -> Any:
