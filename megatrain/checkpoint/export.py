@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,9 +14,10 @@ from torch import Tensor
 from megatrain.checkpoint.boxes import Box, cut
 from megatrain.checkpoint.durable import sync, write_atomically
 from megatrain.checkpoint.errors import CheckpointError
-from megatrain.checkpoint.export_names import NAMES_FILE, Part, exported_parts
+from megatrain.checkpoint.export_names import FORM_FILE, NAMES_FILE, Rearranged, exported_parts
 from megatrain.checkpoint.pretrained import INDEX_FILE, WEIGHTS_FILE, is_plain_name
 from megatrain.checkpoint.reader import Checkpoint
+from megatrain.checkpoint.rearranged import source_pieces
 from megatrain.checkpoint.search import find_checkpoint
 from megatrain.checkpoint.tensorfile import TensorType, header_bytes, raw_bytes
 from megatrain.textfiles import user_path
@@ -40,31 +42,39 @@ def export_checkpoint(
                 "Leave --averaged out."
             )
         source = source.under(checkpoint.source("ema"))
-    Export(source.types, lambda piece: source.fill([piece]), checkpoint.files()).write(out)
+    Export(source.types, lambda piece: source.fill([piece]), checkpoint.files(), out).write()
     return checkpoint
 
 
 class Export:
-    """Weights of `types`, whose values `fill` puts in zeroed pieces, with `files` beside them."""
+    """Weights of `types`, whose values `fill` puts in dense zeros, with `files` beside them.
+
+    They go to one file if `out` ends in .safetensors, and otherwise to a folder.
+    """
 
     def __init__(
         self,
         types: Mapping[str, TensorType],
         fill: Callable[[Piece], None],
         files: Mapping[str, bytes],
+        out: str | os.PathLike[str],
     ) -> None:
-        self._files = dict(files)
+        self._files, self._out = dict(files), user_path(out)
+        self._is_one_file = self._out.suffix == ".safetensors"
         self._name = self._files.pop(WEIGHTS_NAME_FILE, b"").decode(errors="replace")
         if self._name and not is_plain_name(self._name):
             raise CheckpointError(f"{WEIGHTS_NAME_FILE} holds {self._name!r}, not a file's name.")
-        parts = exported_parts(types, self._files.pop(NAMES_FILE, b"{}"))
-        self._types = {name: part.kind for name, part in parts.items()}
-        self._boxes = _whole_boxes(types, parts, fill)
+        names, form = self._files.pop(NAMES_FILE, b"{}"), self._files.pop(FORM_FILE, b"{}")
+        # A file alone has no settings for `from_pretrained`, so it is for `load_state_dict`.
+        parts = exported_parts(types, names, b"{}" if self._is_one_file else form)
+        self._types = {
+            name: TensorType(types[part.patches[0].source].dtype, part.shape)
+            for name, part in parts.items()
+        }
+        self._boxes = self._whole_boxes({n: kind.shape for n, kind in types.items()}, parts, fill)
 
-    def write(self, out: str | os.PathLike[str]) -> None:
-        """Write one file if `out` ends in .safetensors, and otherwise a folder."""
-        out = user_path(out)
-        one_file = out.suffix == ".safetensors"
+    def write(self) -> None:
+        out, one_file = self._out, self._is_one_file
         folder = out.parent if one_file else out
         in_order = dict(_in_file_order(self._types))
         name = out.name if one_file else self._name
@@ -88,16 +98,21 @@ class Export:
         for _ in self._boxes:
             pass
 
-
-def _whole_boxes(
-    types: Mapping[str, TensorType], parts: Mapping[str, Part], fill: Callable[[Piece], None]
-) -> Iterator[Tensor]:
-    for name, kind in _in_file_order({name: part.kind for name, part in parts.items()}):
-        part = parts[name]
-        for box in cut(Box((0,) * len(kind.shape), kind.shape), kind.dtype.itemsize):
-            values = torch.zeros(box.size, dtype=kind.dtype, device="cpu")
-            fill(part.piece(types[part.source].shape, box, values))
-            yield values
+    def _whole_boxes(
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        parts: Mapping[str, Rearranged],
+        fill: Callable[[Piece], None],
+    ) -> Iterator[Tensor]:
+        for name, kind in _in_file_order(self._types):
+            for box in cut(Box((0,) * len(kind.shape), kind.shape), kind.dtype.itemsize):
+                values = torch.zeros(box.size, dtype=kind.dtype, device="cpu")
+                exported = Piece(name, kind.shape, box.offset, values)
+                for piece in source_pieces(exported, parts[name].patches, shapes):
+                    dense = piece.tensor.contiguous()
+                    fill(replace(piece, tensor=dense))
+                    piece.tensor.copy_(dense)
+                yield values
 
 
 def _in_file_order(types: Mapping[str, TensorType]) -> list[tuple[str, TensorType]]:

@@ -1,17 +1,15 @@
 """The names under which weights are exported, where another library spells them otherwise."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
-from pydantic import BaseModel, PositiveInt, TypeAdapter, ValidationError
-from torch import Tensor
+from pydantic import BaseModel, Field, PositiveInt, TypeAdapter, ValidationError
 
-from megatrain.checkpoint.boxes import Box
 from megatrain.checkpoint.errors import CheckpointError
-from megatrain.checkpoint.tensorfile import TensorType
-from megatrain.topology import Piece
+from megatrain.checkpoint.rearranged import Patch
+from megatrain.checkpoint.tensorfile import Shape, TensorType
 
 NAMES_FILE = "export_names.json"
+FORM_FILE = "export_form.json"
 
 
 class Target(BaseModel, extra="forbid"):
@@ -36,24 +34,29 @@ def read_targets(names_json: bytes) -> dict[str, list[Target]]:
     }
 
 
-class Part(NamedTuple):
-    """An exported tensor of type `kind`: rows of the weight `source`, from `first_row` on."""
+class Rearranged(BaseModel, extra="forbid"):
+    """An exported tensor, made of boxes of the weights. Elements that no patch gives are zero."""
 
-    source: str
-    first_row: int
-    transposed: bool
-    kind: TensorType
-
-    def piece(self, shape: tuple[int, ...], box: Box, values: Tensor) -> Piece:
-        """`values`, a box of this tensor, as a piece of its source, which has `shape`."""
-        offset = box.offset[::-1] if self.transposed else box.offset
-        offset = tuple(at + self.first_row for at in offset[:1]) + offset[1:]
-        return Piece(self.source, shape, offset, values.t() if self.transposed else values)
+    shape: Shape
+    patches: list[Patch] = Field(min_length=1)
 
 
-def exported_parts(types: Mapping[str, TensorType], names_json: bytes) -> dict[str, Part]:
-    """A weight listed with several names is cut into runs of rows; with none it is left out."""
-    names, parts = read_targets(names_json), {}
+_FORM = TypeAdapter(dict[str, Rearranged])
+
+
+def form_bytes(form: dict[str, Rearranged]) -> bytes:
+    return _FORM.dump_json(form)
+
+
+def exported_parts(
+    types: Mapping[str, TensorType], names_json: bytes, form_json: bytes
+) -> dict[str, Rearranged]:
+    """A weight listed with several names is cut into runs of rows; with none it is left out.
+
+    The tensors of `form_json` take the place of the weights that they are made of.
+    """
+    names, form, parts = read_targets(names_json), _read_form(types, form_json), {}
+    names |= {patch.source: [] for each in form.values() for patch in each.patches}
     for source, kind in types.items():
         targets, first = names.get(source, [Target(name=source)]), 0
         shares, rows = sum(target.share for target in targets), kind.shape[0] if kind.shape else 1
@@ -64,12 +67,25 @@ def exported_parts(types: Mapping[str, TensorType], names_json: bytes) -> dict[s
             )
         for target in targets:
             length = rows // shares * target.share
-            shape = (length, *kind.shape[1:])[: len(kind.shape)]
-            transposed = target.transposed and len(shape) == 2
-            exported = TensorType(kind.dtype, shape[::-1] if transposed else shape)
-            parts[_uncompiled(target.name)] = Part(source, first, transposed, exported)
+            patch = Patch.whole(source, (length, *kind.shape[1:])[: len(kind.shape)])
+            patch = patch._replace(corner=(first, *patch.corner[1:])[: len(kind.shape)])
+            if target.transposed and len(kind.shape) == 2:
+                patch = patch._replace(axes=(1, 0), size=patch.size[::-1])
+            parts[_uncompiled(target.name)] = Rearranged(shape=patch.size, patches=[patch])
             first += length
-    return parts
+    return parts | form
+
+
+def _read_form(types: Mapping[str, TensorType], form_json: bytes) -> dict[str, Rearranged]:
+    try:
+        form = _FORM.validate_json(form_json)
+    except ValidationError:
+        raise CheckpointError(f"{FORM_FILE} must map each name to a shape and patches.") from None
+    for name, each in form.items():
+        for patch in each.patches:
+            if patch.source not in types:
+                raise CheckpointError(f"{FORM_FILE} makes {name} of {patch.source}, not a weight.")
+    return form
 
 
 def _uncompiled(name: str) -> str:

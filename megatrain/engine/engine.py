@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from megatrain import ops
 from megatrain.config import Config
 from megatrain.data import Position, split_batch
-from megatrain.engine import hugging_face, operations
+from megatrain.engine import operations
 from megatrain.engine.blueprint import Blueprint
 from megatrain.engine.loader import Loader, each_sample_once, geometry
 from megatrain.engine.numerics import set_torch_flags
@@ -25,6 +25,7 @@ from megatrain.engine.stepper import Stepper
 from megatrain.engine.teacher import Teacher
 from megatrain.engine.weights import Weights, make_slots
 from megatrain.errors import UserError
+from megatrain.integrations.plans import own_plan
 from megatrain.optim import Optimizer
 from megatrain.parallel import tensor as tensor_parallel
 from megatrain.parallel.data import Replica
@@ -94,7 +95,7 @@ class Engine:
         # Stages 2 and 3 put off only a few blocks' weight gradients, which gains too little.
         layout = Layout.choose(anatomy, sizes, can_defer=replica.stage < 2)
         if shard is None and topology.tensor.size > 1:
-            shard = hugging_face.own_plan(self.model)
+            shard = own_plan(self.model)
         splits = tensor_parallel.apply_plan(
             self.model, shard or {}, topology.tensor, sequence_parallel=sizes.sequence_parallel
         )

@@ -3,14 +3,13 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from megatrain import checkpoint, deferred, heartbeat, rng
-from megatrain.engine.hugging_face import stored_names
+from megatrain import deferred, heartbeat, rng
 from megatrain.errors import UserError
+from megatrain.integrations.stored import StoredWeights
 from megatrain.topology import Group, ParameterRecord, Piece, Topology
 
 WeightSource = str | os.PathLike[str] | Callable[[str], Tensor | None]
@@ -40,10 +39,8 @@ class StartingValues:
         self._parameters = dict(self.model.named_parameters())
         self._given = weights if callable(weights) else None
         self._files = None
-        self._stored: dict[str, str] = {}
         if weights is not None and not callable(weights):
-            self._files = checkpoint.open_safetensors(weights)
-            self._stored = stored_names(self.model, self._files.shapes)
+            self._files = StoredWeights(self.model, weights)
             self._report_missing(weights)
         _require_same_model(self.model, topology.world)
         if topology.world_size > 1:
@@ -52,10 +49,9 @@ class StartingValues:
             _take_from_rank_0(held, topology)
 
     def fill(self, record: ParameterRecord, pieces: Sequence[Piece]) -> None:
-        stored = [self._stored[name] for name in record.names if name in self._stored]
-        if self._files and stored:
-            self._files.fill(replace(piece, name=stored[0]) for piece in pieces)
-        elif pieces:
+        files = self._files
+        stored = next((name for name in record.names if files and name in files), "")
+        if pieces and not (files and files.covers(stored, record.shape)):
             whole = self._given(record.name) if self._given else None
             whole = self._draw(record.name) if whole is None else whole
             if whole.shape != record.shape:
@@ -65,11 +61,13 @@ class StartingValues:
                 )
             for piece in pieces:
                 piece.tensor.copy_(whole.detach()[piece.box])
+        if files and stored:
+            files.fill(stored, pieces)
 
     def fill_buffers(self, pieces: Sequence[Piece]) -> None:
-        if self._files:
-            known = (piece for piece in pieces if piece.name in self._stored)
-            self._files.fill(replace(piece, name=self._stored[piece.name]) for piece in known)
+        for piece in pieces:
+            if self._files and piece.name in self._files:
+                self._files.fill(piece.name, [piece])
 
     def _held(self, name: str) -> Tensor:
         if self._parameters[name].is_meta:
@@ -83,7 +81,7 @@ class StartingValues:
         assert self._files is not None
         stored = self._files.shapes
         named = list(self.model.named_parameters(remove_duplicate=False))
-        found = {id(parameter) for name, parameter in named if name in self._stored}
+        found = {id(parameter) for name, parameter in named if name in self._files}
         missing = [name for name, parameter in named if id(parameter) not in found]
         if not found:
             raise UserError(

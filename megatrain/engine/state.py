@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +17,10 @@ from megatrain.checkpoint.errors import on_rank_0, together
 from megatrain.checkpoint.export import Export
 from megatrain.checkpoint.search import first_whole, required_candidates
 from megatrain.checkpoint.tensorfile import DTYPES, TensorType, dtype_code, raw_bytes
-from megatrain.engine.hugging_face import files_beside_weights
 from megatrain.engine.loading import Loading, LoadRules
 from megatrain.errors import UserError
+from megatrain.integrations.conversions import stored_form_file
+from megatrain.integrations.settings import files_beside_weights
 from megatrain.topology import Piece
 
 if TYPE_CHECKING:
@@ -92,15 +94,14 @@ class Checkpoints:
             for piece in held[aliases.get(box.name, box.name)]:
                 copy_overlap(piece, box)
             # One rank has each element and the rest have zeros: a sum of bytes is an exact copy.
-            dense = box.tensor if box.tensor.is_contiguous() else box.tensor.t()
-            self._world.all_reduce(torch.from_numpy(np.asarray(raw_bytes(dense))))
+            self._world.all_reduce(torch.from_numpy(np.asarray(raw_bytes(box.tensor))))
 
-        export = Export(types, fill, self._files())
+        export = Export(types, fill, self._files(), out)
 
         def write() -> None:
             try:
                 if self._world.rank == 0:
-                    export.write(out)
+                    export.write()
             finally:
                 export.drain()
 
@@ -125,7 +126,7 @@ class Checkpoints:
         def describe() -> None:
             small: list[Piece] = []
             registered = {name: holder.state_dict() for name, holder in self.registered.items()}
-            if own_files := files_beside_weights(engine.model):
+            if own_files := self._model_files():
                 registered = {"megatrain.model": Files(own_files).state_dict()} | registered
             state["aliases"] = {"model": self._aliases()}
             state["config"] = engine.config.to_dict()
@@ -168,8 +169,16 @@ class Checkpoints:
             name: TensorType(DTYPES[code], tuple(shape)) for name, (code, shape) in known.items()
         }
 
+    @cached_property
+    def _stored_form(self) -> dict[str, bytes]:
+        shapes = {name: r.shape for r in self._engine.weights.records for name in r.names}
+        return stored_form_file(self._engine.model, shapes)
+
+    def _model_files(self) -> dict[str, bytes]:
+        return files_beside_weights(self._engine.model) | self._stored_form
+
     def _files(self) -> dict[str, bytes]:
-        files = files_beside_weights(self._engine.model)
+        files = self._model_files()
         for holder in self.registered.values():
             if isinstance(holder, Files):
                 files |= holder.files

@@ -17,8 +17,8 @@ from megatrain import deferred, workloads
 from megatrain.config import Config
 from megatrain.data import BatchGeometry, one_pass, split_batch
 from megatrain.engine import StepResult
-from megatrain.engine.hugging_face import own_plan
 from megatrain.errors import UserError
+from megatrain.integrations.plans import own_plan
 from megatrain.optim import Optimizer
 from megatrain.parallel.pipeline import Anatomy
 from megatrain.topology import Topology

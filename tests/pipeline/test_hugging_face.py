@@ -7,7 +7,6 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import megatrain as mt
-from megatrain.engine.hugging_face import stored_names
 from megatrain.parallel.tensor import gathered_outputs
 from tests.oracle import VOCABULARY, Case, assert_same, config, entropy, on_layout, plain
 
@@ -176,20 +175,6 @@ def test_adapters_start_from_the_base_models_files_and_export_for_peft(pool, tmp
     torch.testing.assert_close(dict(loaded.state_dict()), after, rtol=0, atol=0)
 
 
-def test_weights_that_need_converting_are_refused(tmp_path):
-    mixtral().save_pretrained(tmp_path)
-    with pytest.raises(mt.UserError, match="experts.*save_original_format=False"):
-        mt.Engine(mixtral, routed_loss, config(), weights=tmp_path)
-
-
-def test_quantized_weights_are_refused(tmp_path):
-    case = CASES["llama"]
-    stored = {"lm_head.weight": case.build().lm_head.weight.to(torch.float8_e4m3fn)}
-    save_file(stored | {"lm_head.weight_scale": torch.ones(1)}, tmp_path / "model.safetensors")
-    with pytest.raises(mt.UserError, match="lm_head.weight_scale, so it is quantized"):
-        mt.Engine(case.model, case.loss, config(), weights=tmp_path)
-
-
 def adapted(**options):
     return lambda: peft.get_peft_model(llama().float(), peft.LoraConfig(r=2, **options))
 
@@ -201,9 +186,14 @@ def test_adapters_that_would_start_from_random_weights_are_refused(tmp_path, opt
         mt.Engine(adapted(**options), CASES["llama"].loss, config(), weights=tmp_path)
 
 
-def test_both_copies_of_a_module_that_peft_trains_whole_are_read():
-    found = stored_names(adapted(modules_to_save=["lm_head"])(), ["lm_head.weight"])
-    assert list(found.values()) == ["lm_head.weight"] * 2
+def test_both_copies_of_a_module_that_peft_trains_whole_are_read(tmp_path):
+    head = torch.randn(VOCABULARY, 8)
+    save_file({"lm_head.weight": head}, tmp_path / "model.safetensors")
+    build = adapted(modules_to_save=["lm_head"])
+    weights = mt.Engine(build, text_loss, config(), weights=tmp_path).full_state_dict()
+    assert [torch.equal(w.float(), head) for n, w in weights.items() if "lm_head" in n] == [
+        True
+    ] * 2
 
 
 def test_a_model_with_a_learnt_prompt_is_saved(tmp_path):

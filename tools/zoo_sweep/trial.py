@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import megatrain as mt
-from megatrain.engine.hugging_face import own_plan
+from megatrain.integrations.plans import own_plan
 from megatrain.parallel.pipeline.trace import Tracer
 from tests.pool import Pool
 
