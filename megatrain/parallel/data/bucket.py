@@ -86,7 +86,7 @@ class Slot:
             module._parameters[name] = self.parameter if present else self.stand_in
 
     def drop(self) -> None:
-        self.parameter.data = torch.empty(0, dtype=self.parameter.dtype)
+        self.parameter.data = torch.empty(0, dtype=self.stand_in.dtype)
         self.parameter.grad = None
         self.show(False)
         if self.average:
