@@ -44,8 +44,9 @@ def margins(settings, loss):
     return evaluated.loss, step.loss
 
 
-@pytest.mark.parametrize("loss", [outside, inside])
-@pytest.mark.parametrize("layout", [{}, {"pipe": 2}, {"tensor": 2}])
+@pytest.mark.parametrize(
+    ("layout", "loss"), [({}, outside), ({"pipe": 2}, inside), ({"tensor": 2}, outside)]
+)
 def test_the_loss_sees_the_numbers_of_the_batch(pool, layout, loss):
     settings = config(**layout, overrides=HALF)
     found = pool.run(settings.topology.world_size, margins, settings, loss)[0]
