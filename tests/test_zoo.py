@@ -29,6 +29,11 @@ def test_a_model_matches_its_plain_run(mechanism):
     assert found == {"2 stages": {"status": "matches", "route": "replayed"}}
 
 
+def test_reversible_layers_get_their_weights_back_for_backward():
+    plain = trial.reference("causal", "ReformerModelWithLMHead")
+    assert trial.outcomes(plain, ["ZeRO-3"], deadline=120) == {"ZeRO-3": {"status": "matches"}}
+
+
 def test_one_small_gradient_that_is_off_is_found():
     plain = trial.reference("causal", "LlamaForCausalLM")
     assert trial.difference(plain, plain.losses, plain.weights) is None

@@ -32,6 +32,8 @@ class BackwardRun(Run):
         # Under a checkpoint inside a block, the block's parts were not intercepted the first time.
         if unit.outermost == step:
             return super().intercept(unit, step, args, kwargs)
+        if unit.block is not None and self._residency.gathers:
+            self._residency.reach(unit.block)  # A reversible model calls only a block's parts.
         return unit.forward(*args, **kwargs)
 
     def call(self, unit: Unit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
