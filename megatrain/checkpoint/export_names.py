@@ -71,7 +71,7 @@ def exported_parts(
             patch = patch._replace(corner=(first, *patch.corner[1:])[: len(kind.shape)])
             if target.transposed and len(kind.shape) == 2:
                 patch = patch._replace(axes=(1, 0), size=patch.size[::-1])
-            parts[_uncompiled(target.name)] = Rearranged(shape=patch.size, patches=[patch])
+            parts[uncompiled(target.name)] = Rearranged(shape=patch.size, patches=[patch])
             first += length
     return parts | form
 
@@ -88,6 +88,6 @@ def _read_form(types: Mapping[str, TensorType], form_json: bytes) -> dict[str, R
     return form
 
 
-def _uncompiled(name: str) -> str:
+def uncompiled(name: str) -> str:
     """`torch.compile` adds this to the names of what it wraps, and no loader expects it."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatrain.checkpoint.export_names import FORM_FILE, Rearranged, form_bytes
-from megatrain.integrations.models import pretrained_parts, tensor_shapes
+from megatrain.checkpoint.export_names import FORM_FILE, Rearranged, form_bytes, uncompiled
+from megatrain.integrations.models import own_model, tensor_shapes
 from megatrain.integrations.tracing import Tracer
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -97,10 +97,14 @@ def has_rules() -> bool:
 
 def stored_form_file(model: Any, parameters: Shapes) -> dict[str, bytes]:
     """The file that has an export take the form of `save_pretrained`, if that is another."""
-    has_adapters = getattr(model, "_hf_peft_config_loaded", False)
-    if has_adapters or "" not in pretrained_parts(model) or not has_rules():
+    own = own_model(model)
+    if own is None or getattr(own, "_hf_peft_config_loaded", False) or not has_rules():
         return {}
-    form = _stored_form(model, {**tensor_shapes(model), **parameters})
+    shapes = {**tensor_shapes(model), **parameters}
+    names = {uncompiled(name): name for name in shapes}
+    form = _stored_form(own, {plain: shapes[name] for plain, name in names.items()})
+    for each in form.values():
+        each.patches = [patch._replace(source=names[patch.source]) for patch in each.patches]
     return {FORM_FILE: form_bytes(form)} if form else {}
 
 

@@ -13,6 +13,12 @@ def pretrained_parts(model: nn.Module) -> dict[str, Any]:
     return {path: module for path, module in model.named_modules() if is_pretrained(module)}
 
 
+def own_model(model: nn.Module) -> Any:
+    """The Hugging Face model that `model` is, also under `torch.compile`; otherwise None."""
+    parts = pretrained_parts(model)
+    return parts.get("", parts.get("_orig_mod"))
+
+
 def tensor_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
     """Parameters and persistent buffers, under each of their names, as this rank holds them."""
     return {

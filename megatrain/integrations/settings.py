@@ -8,7 +8,7 @@ from typing import Any
 
 from megatrain.errors import UserError
 from megatrain.integrations.adapters import adapter_files
-from megatrain.integrations.models import json_bytes, pretrained_parts
+from megatrain.integrations.models import json_bytes, own_model
 
 _GENERATION_FILE = "generation_config.json"
 
@@ -49,8 +49,8 @@ def files_beside_weights(model: Any) -> dict[str, bytes]:
     if getattr(model, "hf_quantizer", None) is None:
         for each in settings, settings.get("text_config") or {}:
             each.pop("quantization_config", None)
-    if "" in pretrained_parts(model):
-        settings["architectures"] = [type(model).__name__]
+    if (own := own_model(model)) is not None:
+        model, settings["architectures"] = own, [type(own).__name__]
     files = _code_files(model, settings)
     files["config.json"] = json_bytes(settings)
     if (generation := getattr(model, "generation_config", None)) is not None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from megatrain.checkpoint import CheckpointError, open_safetensors
 from megatrain.checkpoint.boxes import copy_overlap, whole_piece
+from megatrain.checkpoint.export_names import uncompiled
 from megatrain.checkpoint.quantized import Dequantized, unknown_format
 from megatrain.checkpoint.rearranged import Patch, source_pieces
 from megatrain.errors import UserError
@@ -44,7 +45,12 @@ class StoredWeights:
         folder = files.path if files.path.is_dir() else files.path.parent
         self._files = Dequantized(files, own, _block_size(folder))
         self.shapes = self._files.shapes
-        self._weights = {name: self._as_stored(name) for name in self.shapes if name in own}
+        self._weights = {
+            name: self._as_stored(stored)
+            for name in own
+            for stored in (uncompiled(name), name)
+            if stored in self.shapes
+        }
         self._computed: dict[Conversion, dict[str, Tensor]] = {}
         self._growth: set[tuple[int, int]] = set()
         prefix, part = next(iter(pretrained_parts(model).items()), ("", None))
@@ -84,11 +90,12 @@ class StoredWeights:
         shapes = {}
         for name, tensor in part.state_dict(keep_vars=True).items():
             if isinstance(tensor, Tensor):
-                inside.setdefault(without_adapters(name), []).append(f"{prefix}.{name}".lstrip("."))
-                shapes[without_adapters(name)] = tuple(tensor.shape)
-        if not prefix:  # A rule may change a tensor and keep its name.
-            self._weights = {name: w for name, w in self._weights.items() if name not in shapes}
-        names = [name for name in self.shapes if name not in self._weights]
+                plain = without_adapters(uncompiled(name))
+                inside.setdefault(plain, []).append(f"{prefix}.{name}".lstrip("."))
+                shapes[plain] = tuple(tensor.shape)
+        if not uncompiled(prefix):  # A rule may change a tensor and keep its name.
+            self._weights = {name: w for name, w in self._weights.items() if w.name not in shapes}
+        names = list(self.shapes.keys() - {weight.name for weight in self._weights.values()})
         conversions: list[Conversion] = []
         if has_rules():
             rules = Rules(part, shapes)

@@ -85,6 +85,19 @@ def test_experts_are_read_and_exported_one_by_one(pool, tmp_path, layout):
         assert {p.name for p in out.iterdir()} == {p.name for p in (tmp_path / "theirs").iterdir()}
 
 
+def test_a_compiled_model_and_its_compiled_blocks_keep_the_stored_names(tmp_path):
+    def compiled(model):
+        model.model.layers[1] = torch.compile(model.model.layers[1], backend="eager")
+        return torch.compile(model, backend="eager")
+
+    causal("mixtral", **EXPERTS).save_pretrained(tmp_path / "in")
+    model = compiled(built(tmp_path / "in"))
+    mt.Engine(
+        model, loss, config(), blocks="_orig_mod.model.layers", weights=tmp_path / "in"
+    ).export(tmp_path / "out")
+    assert_equal(*(load_file(tmp_path / name / "model.safetensors") for name in ("out", "in")))
+
+
 def test_only_the_rows_of_the_wanted_experts_are_read(tmp_path, monkeypatch):
     model = causal("mixtral", **EXPERTS)
     model.save_pretrained(tmp_path)
