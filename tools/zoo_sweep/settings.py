@@ -79,7 +79,7 @@ OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "WavLMConfig": _SOUND,
     "WhisperConfig": {"max_source_positions": 8},
     "XmodConfig": {"default_language": "en_XX"},
-    "xLSTMConfig": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2},
+    "xLSTMConfig": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2, "use_cache": False},
     "ZambaConfig": {
         "num_hidden_layers": 3,
         "layers_block_type": ["hybrid", "linear_attention", "hybrid"],
