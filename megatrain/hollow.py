@@ -35,8 +35,8 @@ def _is_large(func: Any, args: Any, inputs: list[Tensor]) -> bool:
 
 
 def _without_values(func: Any, args: Any, kwargs: Any) -> Any:
-    if func._schema.is_mutable and isinstance(args[0], Tensor) and not kwargs.get("out"):
-        return args[0]
+    if func._schema.is_mutable and isinstance(target := kwargs.get("out", args[0]), Tensor):
+        return target
 
     def meta(tensor: Tensor) -> Tensor:
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

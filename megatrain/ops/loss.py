@@ -21,11 +21,17 @@ from megatrain.topology import Group
 Steps = tuple[float | None, ...]
 """What is done to each logit before the loss: a number multiplies it, and None is tanh."""
 
-# A GPU needs long products. A CPU needs the softmax's temporaries to stay in its cache.
-_ROWS_A_PRODUCT = {"cpu": 256, "gpu": 4096}
 _FEWEST_LOGITS_A_PRODUCT = 2**23
-_LOGITS_A_SOFTMAX = {"cpu": 2**19, "gpu": 2**26}
 _ALIGNED_CLASSES = 64  # Tensor cores are slow on rows of an odd length, such as GPT-2's 50,257.
+
+
+class Slices(NamedTuple):
+    rows_a_product: int
+    logits_a_softmax: int
+
+
+# A GPU needs long products. A CPU needs the softmax's temporaries to stay in its cache.
+ON_A_GPU, ON_A_CPU = Slices(4096, 2**26), Slices(256, 2**19)
 
 
 class Head(NamedTuple):
@@ -37,6 +43,7 @@ class Head(NamedTuple):
     buffer: GradientBuffer | None
     backward: BackwardPass
     softmax: Callable[..., Tensor]
+    slices: Slices
 
 
 class Targets(NamedTuple):
@@ -139,9 +146,7 @@ def _in_slices(
         for shape, wants in zip(shapes, wanted, strict=True)
     )
     losses = hidden.new_empty(len(hidden), dtype=wide)
-    length = max(
-        _ROWS_A_PRODUCT["cpu" if on_cpu else "gpu"], _FEWEST_LOGITS_A_PRODUCT // head.classes
-    )
+    length = max(head.slices.rows_a_product, _FEWEST_LOGITS_A_PRODUCT // head.classes)
     for start in range(0, len(hidden), length):
         span = slice(start, start + length)
         rows, factor = hidden[span].to(dtype), factors[span, None]
@@ -162,7 +167,7 @@ def _turn_into_gradient(
 ) -> Tensor:
     """Give each row's loss, and overwrite `logits` with its gradient."""
     places = targets.places[span, None]
-    rows = max(1, _LOGITS_A_SOFTMAX["cpu" if logits.is_cpu else "gpu"] // logits.shape[1])
+    rows = max(1, head.slices.logits_a_softmax // logits.shape[1])
     pieces = zip(logits.split(rows), places.split(rows), strict=True)
     divisor, picked, slope = torch.cat([head.softmax(*piece, steps) for piece in pieces], 1)
     if targets.group is None or targets.elsewhere is None:

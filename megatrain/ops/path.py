@@ -37,6 +37,8 @@ class TunedPath(TorchFunctionMode):
     `changes` counts the calls that went another way than they would have outside the mode.
     """
 
+    on_gpu = False  # Whether tensors on the CPU stand for a GPU's, as in a plan.
+
     def __init__(
         self, buffers: Mapping[int, GradientBuffer], dtype: torch.dtype, apex: bool = False
     ) -> None:
@@ -156,7 +158,10 @@ class TunedPath(TorchFunctionMode):
         buffer = self._buffer(weight)
         layer = Layer(weight, buffer, None if bias is None else self._buffer(bias), self.backward)
         if key in self._classes and self._is_large_head(input, self._classes[key]):
-            head = loss.Head(weight, bias, self._classes[key], buffer, self.backward, self.softmax)
+            slices = loss.ON_A_GPU if self.on_gpu or not weight.is_cpu else loss.ON_A_CPU
+            head = loss.Head(
+                weight, bias, self._classes[key], buffer, self.backward, self.softmax, slices
+            )
             return logits.Logits.of(input, head, functools.partial(self._plain_head, head, layer))
         if (
             (buffer and weight.requires_grad and torch.is_grad_enabled())

@@ -41,7 +41,7 @@ class Habits(NamedTuple):
 class _Path(NoDropout, TunedPath):
     """Notes the model's habits. A GPU's attention keeps no dropout mask."""
 
-    on_gpu = attends = False
+    attends = False
     habits = Habits()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

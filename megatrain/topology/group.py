@@ -75,6 +75,7 @@ class Group:
         self._tag = tag
         self._alone = self.size == 1
         self.bytes_sent = 0
+        self.largest_swap: float = 2**20  # In bytes. A swap needs room for a second copy.
 
     @contextmanager
     def muted(self) -> Iterator[None]:
@@ -113,7 +114,12 @@ class Group:
     def start_all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Pending:
         if self._idle(tensor):
             return Pending()
-        if self.size == 2 and tensor.is_cpu and op in _COMMUTING:
+        if (
+            self.size == 2
+            and tensor.is_cpu
+            and op in _COMMUTING
+            and tensor.nbytes <= self.largest_swap
+        ):
             return self._start_swap(tensor, _COMMUTING[op])
         return Pending([self._reduce(tensor, op, True)])
 

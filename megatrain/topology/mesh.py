@@ -1,6 +1,7 @@
 """The ranks of a job, arranged on named axes."""
 
 import atexit
+import math
 import os
 import resource
 import socket
@@ -53,6 +54,7 @@ class Topology:
             self.world = StagedGroup(self.world.ranks, rank, self.world.host_handle, tag=0)
             atexit.unregister(_stop_default_group)  # It would wait for a failed NCCL group.
         self.pipe, self.data, self.tensor = (self._group(_rows(self._mesh, a)) for a in _AXES)
+        self.tensor.largest_swap = math.inf  # Its sums are waited for, one at a time.
         self.pipe_back = self._group(_rows(self._mesh, "pipe"), beside=self.pipe)
         self._among_stages: dict[tuple[int, ...], Group] = {}
         self.norm = Group([rank])

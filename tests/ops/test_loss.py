@@ -36,8 +36,8 @@ def small_slices(monkeypatch):
     """Ranks are forked, so they see these too."""
     monkeypatch.setattr(path, "FEWEST_LOGITS", 1)
     monkeypatch.setattr(loss, "_FEWEST_LOGITS_A_PRODUCT", 1)
-    monkeypatch.setattr(loss, "_ROWS_A_PRODUCT", {"cpu": 4, "gpu": 4})
-    monkeypatch.setattr(loss, "_LOGITS_A_SOFTMAX", {"cpu": 150, "gpu": 150})
+    monkeypatch.setattr(loss, "ON_A_CPU", loss.Slices(4, 150))
+    monkeypatch.setattr(loss, "ON_A_GPU", loss.Slices(4, 150))
 
 
 class Largest(TorchDispatchMode):

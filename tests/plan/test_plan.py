@@ -70,8 +70,7 @@ def test_a_block_takes_two_operations_a_weight_and_token_in_each_phase(tensor, h
     probe = Probe(job, PretendedGroup(tensor), False, torch.float32, torch.device("cpu"), hollow)
     tally = probe.run(job.batch(2), recompute_attention=False, counted=True)
     assert [tally[1, phase]["products"] for phase in PHASES] == [2 * MATRICES * 256 / tensor] * 3
-    # Two ranks add up a tensor by gathering both.
-    reductions = [tally[1, phase]["all_gather", 2 * 4 * 256 * 192] for phase in PHASES]
+    reductions = [tally[1, phase]["all_reduce", 4 * 256 * 192] for phase in PHASES]
     assert reductions == [2 * (tensor - 1), 2 * (tensor - 1), 0]
 
 

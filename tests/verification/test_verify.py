@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import megatrain as mt
-from megatrain.ops import products
+from megatrain.ops import linear
 from megatrain.optim import Optimizer
 from megatrain.verification.command import run_verified
 from tests.oracle import PLAN, Block, Case, Language, config, labelled, language_loss
@@ -125,12 +125,12 @@ def test_a_block_that_does_not_repeat_is_pointed_at(kind, message):
 
 
 def test_a_wrong_gradient_names_the_first_parameter(monkeypatch):
-    real = products.add_weight_gradient
+    real = linear.weight_and_bias_gradients
 
-    def faulty(total, empty, gradient, rows):
-        real(total, empty, gradient * (1.001 if gradient.shape[-1] == 16 else 1), rows)
+    def faulty(layer, gradient, *rest):
+        return real(layer, gradient * (1.001 if gradient.shape[-1] == 16 else 1), *rest)
 
-    monkeypatch.setattr(products, "add_weight_gradient", faulty)
+    monkeypatch.setattr(linear, "weight_and_bias_gradients", faulty)
     with pytest.raises(AssertionError, match="first parameter that differs is blocks.0.up.weight"):
         verify(config(pipe=2))
 
