@@ -15,6 +15,7 @@ from typing import Any, TextIO
 from megatrain.errors import UserError
 
 MAX_LINE, MAX_LINES = 100_000, 10**8
+NO_URLS = "Only a path works here: mount the storage, or use a local folder and copy its files."
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
 _MARKS = (
@@ -40,7 +41,19 @@ Report = Callable[[int], object]
 
 def user_path(path: str | os.PathLike[str]) -> Path:
     """With `~` expanded. `Path.expanduser` would raise for a name such as `~data`."""
+    if scheme := url_scheme(path):
+        raise UserError(f"A {scheme}:// URL was given in place of a path. {NO_URLS}")
     return Path(os.path.expanduser(path))
+
+
+def url_scheme(path: str | os.PathLike[str]) -> str | None:
+    """`s3` for `s3://bucket/run`. Messages show no more of a URL, which may hold a password."""
+    found = re.match(r"([A-Za-z][\w+.:-]*):/(/?)", os.fspath(path))
+    if found is None:
+        return None
+    # A `Path` has already made one slash of the two.
+    was_url = not isinstance(path, str) and not os.path.isdir(f"{found[1]}:")
+    return found[1] if found[2] or was_url else None
 
 
 def each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -126,6 +139,8 @@ def _opened(path: str | os.PathLike[str], what: str, unpack: bool = False) -> It
             encoding = _encoding(raw.peek(_SNIFFED_BYTES)[:_SNIFFED_BYTES])
             yield io.TextIOWrapper(raw, encoding, errors="surrogateescape")
     except FileNotFoundError:
+        if scheme := url_scheme(path):
+            raise UserError(f"The {what} is a {scheme}:// URL. {NO_URLS}") from None
         where = "" if os.path.isabs(path) else f" (looked from {os.getcwd()})"
         raise UserError(f"{what} {path} does not exist{where}. Check the path.") from None
     except IsADirectoryError:

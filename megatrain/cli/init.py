@@ -33,8 +33,8 @@ _HEAD = f"""\
 def init(workload: str, output: Path) -> None:
     """Write a commented config to start from, and beside it the schema for editors.
 
-    WORKLOAD is a built-in one, such as gpt; or `script`, for your own code. The default is
-    bert-mlm, which needs no data.
+    WORKLOAD is a built-in one, such as gpt; or `script`, for your own code, which also
+    writes a train.py if there is none. The default is bert-mlm, which needs no data.
     """
     from megatrain.config.starter import SCRIPT, starter
     from megatrain.config.workloads import WORKLOADS
@@ -48,16 +48,20 @@ def init(workload: str, output: Path) -> None:
         raise UserError(f"--output {output} names the config's file. End it in .yml.")
     if os.path.lexists(path):
         raise UserError(f"{output} is taken, and stays as it is. Name a new file with --output.")
+    script, written = path.with_name("train.py"), str(output)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.with_name(_SCHEMA_FILE).write_text(_schema_text() + "\n", encoding="utf-8")
         with path.open("x", encoding="utf-8") as file:
-            file.write(_HEAD + starter(workload))
+            file.write(_HEAD + starter(workload, str(script)))
+        if workload == SCRIPT and not os.path.lexists(script):
+            script.write_bytes(Path(__file__).with_name("starter_script.py").read_bytes())
+            written += f", {script}"
     except OSError as error:
         raise UserError(
             f"{error.filename} cannot be written: {error.strerror}. Choose another --output."
         ) from None
-    click.echo(f"Wrote {output} and {_SCHEMA_FILE}. Check its paths, and then run:")
+    click.echo(f"Wrote {written} and {_SCHEMA_FILE}. Check its paths, and then run:")
     click.echo(f"  megatrain launch {shlex.quote(str(path))}")
 
 

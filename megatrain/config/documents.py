@@ -14,6 +14,7 @@ from megatrain.textfiles import read_text
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # counted with every alias expanded
+MAX_EXPANDED_CHARACTERS = 10_000_000
 _SLIPS = {
     "'\\t'": "YAML does not allow a tab here. Indent with spaces.",
     "expected ':'": "this is no `key: value` pair. Put a colon and a space after the key.",
@@ -85,29 +86,35 @@ def _reader() -> YAML:
 
 def _check_limits(text: str, source: str) -> None:
     """Measure the document from its events, before any of it is built."""
-    total = 0
-    sizes: dict[str, int] = {}
-    open_collections: list[tuple[str | None, int]] = []
+    values = characters = 0
+    sizes: dict[str, tuple[int, int]] = {}
+    open_collections: list[tuple[str | None, int, int]] = []
     for event in _reader().parse(text):
         if isinstance(event, events.AliasEvent):
-            total += sizes.get(event.anchor, 1)
+            more_values, more_characters = sizes.get(event.anchor, (1, 0))
+            values, characters = values + more_values, characters + more_characters
         elif isinstance(event, events.ScalarEvent):
-            total += 1
+            values, characters = values + 1, characters + len(event.value)
+            if event.anchor:
+                sizes[event.anchor] = 1, len(event.value)
         elif isinstance(event, events.CollectionStartEvent):
-            open_collections.append((event.anchor, total))
-            total += 1
+            open_collections.append((event.anchor, values, characters))
+            values += 1
             if event.anchor:  # an alias inside its own anchor never ends
-                sizes[event.anchor] = MAX_VALUES
+                sizes[event.anchor] = MAX_VALUES, 0
         elif isinstance(event, events.CollectionEndEvent):
-            anchor, start = open_collections.pop()
+            anchor, values_before, characters_before = open_collections.pop()
             if anchor:
-                sizes[anchor] = total - start
+                sizes[anchor] = values - values_before, characters - characters_before
         if len(open_collections) > MAX_DEPTH:
             raise _too_deep(source)
-        if total > MAX_VALUES:
+        if values > MAX_VALUES or characters > MAX_EXPANDED_CHARACTERS:
+            limit = f"{MAX_VALUES:,} values"
+            if values <= MAX_VALUES:
+                limit = f"{MAX_EXPANDED_CHARACTERS:,} characters"
             raise UserError(
                 f"{source}, line {event.start_mark.line + 1}: with its aliases expanded it holds "
-                f"more than the limit of {MAX_VALUES:,} values. Make it smaller."
+                f"more than the limit of {limit}. Make it smaller."
             )
 
 

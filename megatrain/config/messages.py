@@ -54,6 +54,8 @@ def _lines(found: ErrorDetails, root: type[Section]) -> Iterator[str]:
         yield f"{key} is required. Add it to the config, or pass --set {key}=VALUE."
     elif found["type"] == "value_error":
         yield f"{key}: {context['error']}" if key else str(context["error"])
+    elif found["input"] is None and key:  # `key:` with nothing after it, or null
+        yield f"{key} is empty. Give it a value, or leave it out."
     else:
         yield f"{key or 'the config'} is {_shown(key, found['input'])}, but {_expectation(found)}"
 
@@ -79,7 +81,7 @@ def _all_keys(model: type[Section], prefix: str = "") -> Iterator[str]:
 
 def _expectation(found: ErrorDetails) -> str:
     message = _REWORDED.get(found["type"]) or re.sub(r"^\w+ should", "it should", found["msg"])
-    if found["type"] == "literal_error" and found["input"] is not None:
+    if found["type"] == "literal_error":
         choices = re.findall(r"'([^']*)'", found["ctx"]["expected"])
         for near in difflib.get_close_matches(str(found["input"]).lower(), choices, n=1):
             return f"{message}. Did you mean {near}?"

@@ -15,6 +15,8 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from megatrain.textfiles import NO_URLS, url_scheme
+
 Patterns = Annotated[
     tuple[str, ...],
     BeforeValidator(
@@ -111,11 +113,13 @@ def _optional_of(annotation: Any) -> tuple[Any, ...]:
 
 
 def _tidied(name: str, raw: Any, value: Any) -> Any:
-    """Undo Pydantic's two harmful conversions (true to 1, "" to "."), and expand `~`."""
+    """Undo Pydantic's harmful conversions (true to 1, "" or a URL to a path), and expand `~`."""
     if isinstance(raw, bool) and type(value) in (int, float):
         raise ValueError(f"{name} is {str(raw).lower()}, but it takes a number.")
     if isinstance(value, Path):
         if raw == "" or "\0" in str(value):
             raise ValueError(f"{name} is {raw!r}, which is no path. Give one, or leave it out.")
+        if scheme := url_scheme(raw):
+            raise ValueError(f"{name} is a {scheme}:// URL. {NO_URLS}")
         return Path(os.path.expanduser(value))
     return value

@@ -15,7 +15,6 @@ SCRIPT = "script"
 """In place of a workload: a script that embeds the engine."""
 
 _FOR_A_SCRIPT = {
-    "runner": {"script": "train.py"},
     "topology": {"global_batch_size": 32, "micro_batch_size": 4},
     "learning_rate_scheduler": {"learning_rate": 0.001},
     "trainer": {"train_iterations": 1000},
@@ -23,8 +22,8 @@ _FOR_A_SCRIPT = {
 _ORDER = ("workload", "runner", "architecture", "data", *Config.model_fields)
 
 
-def starter(name: str) -> str:
-    """YAML for the workload `name`, or for `SCRIPT`."""
+def starter(name: str, script: str = "train.py") -> str:
+    """YAML for the workload `name`, or for `SCRIPT`, which runs the file `script`."""
     sections, workload = Config.subsections(), WORKLOADS.get(name)
     settings: dict[str, Any] = {
         "topology": {
@@ -41,6 +40,8 @@ def starter(name: str) -> str:
     if workload:
         sections |= {"architecture": workload.architecture, "data": workload.data}
         settings["workload"] = name
+    else:
+        settings["runner"] = {"script": script}
     settings = merged(settings, workload.starter if workload else _FOR_A_SCRIPT)
     parts = ({key: settings[key]} for key in sorted(settings, key=_ORDER.index))
     return "\n".join("".join(_lines(Config, sections, part, "")) for part in parts)

@@ -62,6 +62,11 @@ def _expand_one(pattern: str, room: int) -> list[str]:
         raise ValueError(
             f"{pattern[:40]!r} is not a host's name, its address, or a range such as node[01-04]."
         )
+    if re.fullmatch(r"[0-9-]+", shape):
+        raise ValueError(
+            f"{pattern[:40]!r} is a number, and a comma only separates hosts. Write slots as "
+            "`node1 slots=8`, and a range as node[1,8]."
+        )
     ranges = [[_span(span) for span in piece.split(",")] for piece in pieces[1::2]]
     if math.prod(sum(len(numbers) for numbers, _ in spans) for spans in ranges) > room:
         raise ValueError(f"it names more than the limit of {MAX_HOSTS:,} hosts.")

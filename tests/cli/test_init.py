@@ -1,4 +1,6 @@
 import json
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from megatrain.cli import commands
 from megatrain.config.documents import parse_yaml, read_document
 from megatrain.config.json_schema import json_schema
 from megatrain.config.workloads import WORKLOADS
+from tests.tiny_run import logged
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yml"))
 EDITOR = Draft202012Validator(json_schema())
@@ -30,6 +33,20 @@ def test_a_starter_is_a_valid_config_with_a_comment_on_each_key(tmp_path, name):
     schema = json.loads(path.with_name(lines[0].partition("$schema=")[2]).read_text())
     assert schema == json.loads(run("schema"))
     EDITOR.validate(read_document(path))
+
+
+def test_the_script_that_it_names_is_written_and_learns(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run("init", "script", "-o", "my job/config.yml")
+    script = Config.from_file("my job/config.yml").runner.script
+    words = [str(script), "my job/config.yml", "--set", "trainer.train_iterations=60"]
+    monkeypatch.setattr(sys, "argv", words)
+    runpy.run_path(str(script), run_name="__main__")
+    first, *_, last = logged(tmp_path / "runs" / "script")
+    assert last["step"] == 60 and last["loss"] < 0.7 * first["loss"]
+    script.write_text("mine")
+    run("init", "script", "-o", "my job/other.yml")
+    assert script.read_text() == "mine"
 
 
 def test_it_writes_over_nothing_and_suggests_the_near_name(tmp_path):
