@@ -12,6 +12,7 @@ from megatrain.checkpoint.manifest import MANIFEST_FILE, SHARD_PATTERN
 from megatrain.textfiles import read_text
 
 LATEST_FILE = "latest"
+DAMAGED_FILE = "damaged"
 _NAME = re.compile(r"global_step(0|[1-9][0-9]*)")
 _PARTIAL = re.compile(r"\.partial-[0-9a-f]{16}")
 _REPLACED = ".replaced-"
@@ -56,6 +57,14 @@ def _latest_step(file: Path) -> int:
     return int(match[1])
 
 
+def mark_damaged(checkpoint: Path, damaged: bool) -> None:
+    mark = checkpoint / DAMAGED_FILE
+    if damaged:
+        write_atomically(mark, b"A resume could not read this checkpoint.\n")
+    else:
+        mark.unlink(missing_ok=True)
+
+
 def make_partial(root: Path) -> Path:
     """A place to write aside. Its name is new, so that no rank of a killed job can write there."""
     partial = root / f".partial-{secrets.token_hex(8)}"
@@ -92,11 +101,16 @@ def delete_own_files(folder: Path) -> None:
     The manifest goes last, so that a deletion that is cut short is known as ours and finished.
     """
     for path in list(folder.iterdir()):
-        if re.fullmatch(SHARD_PATTERN, path.name):
+        if _is_ours(path) and path.name != MANIFEST_FILE:
             path.unlink()
     (folder / MANIFEST_FILE).unlink(missing_ok=True)
     if not any(folder.iterdir()):
         folder.rmdir()
+
+
+def _is_ours(path: Path) -> bool:
+    named = path.name in (MANIFEST_FILE, DAMAGED_FILE)
+    return named or bool(re.fullmatch(SHARD_PATTERN, path.name))
 
 
 def _settle_replaced(replaced: Path) -> None:
@@ -108,6 +122,6 @@ def _settle_replaced(replaced: Path) -> None:
         replaced.unlink()
     else:
         for path in list(replaced.iterdir()):
-            if path.name != MANIFEST_FILE and not re.fullmatch(SHARD_PATTERN, path.name):
+            if not _is_ours(path):
                 path.rename(target / path.name)
         delete_own_files(replaced)

@@ -69,7 +69,7 @@ def _is_whole(path: Path) -> bool:
         Checkpoint(path).check_files()
     except CheckpointError:
         return False
-    return True
+    return not (path / folder.DAMAGED_FILE).exists()
 
 
 def _delete_if_ours(path: Path) -> None:

@@ -1,17 +1,19 @@
 """Where a run starts: the newest checkpoint in `save_dir`, else `load_dir`, else nothing."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from megatrain.checkpoint import Checkpoint, CheckpointError
 from megatrain.checkpoint.errors import DamagedError, on_rank_0
-from megatrain.checkpoint.folder import candidates, newest_first
+from megatrain.checkpoint.folder import candidates, mark_damaged, newest_first
 from megatrain.config import Config
 from megatrain.config.trainer import TrainerConfig
 from megatrain.engine import Engine, Loader
 from megatrain.engine.loading import LoadRules
+from megatrain.trainer.run_state import STATE_NAME, RunState
 
 log = logging.getLogger("megatrain")
 
@@ -28,6 +30,31 @@ def saved_files(config: Config) -> dict[str, bytes]:
     return {}
 
 
+def reads_whole_folders(config: Config) -> bool:
+    """That field of the `RunState` with which this run will go on; not collective."""
+    trainer, state = config.trainer, RunState()
+    given = _given_checkpoints if trainer.load_context else lambda _: []
+    for path in _own_checkpoints(trainer) or given(trainer):
+        with suppress(DamagedError):
+            if saved := Checkpoint(path).value("registered", STATE_NAME):
+                state.load_state_dict(saved)
+            break
+    return state.whole_folders
+
+
+def warn_of_other_data(saved: Mapping[str, int], now: Mapping[str, int]) -> None:
+    changed = {key for key in saved.keys() & now.keys() if saved[key] != now[key]}
+    if changed:
+        how = "it has other contents"
+        if "samples" in changed:
+            how = f"it had {saved['samples']:,} samples, and has {now['samples']:,}"
+        log.warning(
+            "The training data differs from the checkpoint's: %s. The run goes on from the saved "
+            "position, so this epoch may repeat some samples and miss others.",
+            how,
+        )
+
+
 def refuse_used_folder(engine: Engine) -> None:
     on_rank_0(engine.topology.world, lambda: len(_own_checkpoints(engine.config.trainer)))
 
@@ -39,7 +66,8 @@ def resume(engine: Engine, train: Loader) -> bool:
         # The rules for `load_dir` were for the run's start: here they would undo its work.
         paths = [Path(config.save_dir or "", name) for name in own]
         _place(engine, train)
-        engine.checkpoints.load_first_whole(paths, LoadRules())
+        taken = engine.checkpoints.load_first_whole(paths, LoadRules())
+        on_rank_0(world, lambda: _note_damage(paths[: paths.index(taken)], taken))
         return True
     if given := on_rank_0(world, lambda: [str(path) for path in _given_checkpoints(config)]):
         rules = LoadRules.of(config, config.load_optimizer_states, config.load_context)
@@ -48,6 +76,14 @@ def resume(engine: Engine, train: Loader) -> bool:
     elif config.load_dir:
         log.warning("trainer.load_dir %s holds no checkpoint: starting afresh.", config.load_dir)
     return False
+
+
+def _note_damage(passed_over: list[Path], taken: Path) -> None:
+    """Only a load reads every byte, so retention must be told what it found."""
+    with suppress(OSError):  # a run that only evaluates may have no right to write
+        mark_damaged(taken, False)
+        for path in passed_over:
+            mark_damaged(path, True)
 
 
 def _place(engine: Engine, train: Loader) -> None:

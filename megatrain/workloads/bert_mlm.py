@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatrain.config import Config
 from megatrain.models.bert import BertForMaskedWords, BertShape, Tokens
-from megatrain.trainer import Trainer
+from megatrain.trainer import Trainer, reads_whole_folders
 from megatrain.workloads import bert
 from megatrain.workloads.text.sources import Sources
 from megatrain.workloads.text.token_files import TokenFile
@@ -50,6 +50,10 @@ class MaskedText:
 
     def __len__(self) -> int:
         return len(self.windows)
+
+    @property
+    def fingerprint(self) -> str:
+        return self.windows.fingerprint
 
     def plain(self, index: int) -> Tensor:
         first, last = torch.tensor([[self.tokenizer.cls], [self.tokenizer.sep]])
@@ -128,7 +132,7 @@ def _best_guesses(model: BertForMaskedWords, batch: Batch) -> Tensor:
 
 def datasets(config: Config) -> tuple[MaskedText, MaskedText | None]:
     """The training and validation text."""
-    data, sources = config.data, Sources(config.data)
+    data, sources = config.data, Sources(config.data, reads_whole_folders(config))
     size = config.architecture.vocab_size or _TOKENIZER_SIZE
     tokenizer = sources.tokenizer(chosen_tokenizer(config), size, NORMALIZING)
     if tokenizer is None:

@@ -15,7 +15,7 @@ from megatrain.errors import UserError
 from megatrain.models import gpt_names
 from megatrain.models.gpt import Gpt, GptShape, Text
 from megatrain.models.packing import positions_within
-from megatrain.trainer import Trainer
+from megatrain.trainer import Trainer, reads_whole_folders
 from megatrain.workloads import pretrained
 from megatrain.workloads.text.sources import Sources
 from megatrain.workloads.text.token_files import TokenFile
@@ -153,7 +153,7 @@ def _next_logits(model: Gpt, batch: Batch) -> Tensor:
 
 def prepared(config: Config) -> tuple[GptShape, Tokenizer | None, Blend, Blend | None]:
     """The model's shape, its tokenizer, and the samples for training and validation."""
-    sources, architecture = Sources(config.data), config.architecture
+    sources, architecture = Sources(config.data, reads_whole_folders(config)), config.architecture
     chosen = chosen_tokenizer(config, needed=sources.has_text)
     tokenizer = sources.tokenizer(chosen, architecture.vocab_size or _TOKENIZER_SIZE, LOSSLESS)
     if not (tokenizer or architecture.vocab_size or architecture.pretrained):

@@ -42,6 +42,10 @@ class Samples:
     def __len__(self) -> int:
         return len(self._images)
 
+    @property
+    def fingerprint(self) -> str:
+        return self._images.fingerprint
+
     def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
         if self._training:
             return self._damage.first_whole(self._read, index)

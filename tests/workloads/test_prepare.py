@@ -42,7 +42,7 @@ def files(tmp_path, index=INDEX, tokens=TOKENS):
 
 def test_megatrons_bytes_are_read_and_written(tmp_path, monkeypatch):
     file = pickle.loads(pickle.dumps(TokenFile(files(tmp_path))))
-    assert file.tokens.tolist() == [1, 2, 3, 4, 5, 60000]
+    assert file.tokens[:].tolist() == [1, 2, 3, 4, 5, 60000]
     assert [file.document_starts(*span) for span in [(0, 6), (0, 4), (4, 6)]] == [[4], [], []]
     monkeypatch.setattr(token_files, "_LONGEST_SEQUENCE", 3)
     passages = [([1, 2], False), ([3, 4], True), ([5, 60000], True)]
@@ -65,7 +65,7 @@ def test_megatron_core_reads_ours_and_we_read_its(tmp_path, vocabulary):
         builder.add_document(torch.tensor(each), [len(each)])
     builder.finalize(f"{tmp_path}/its.idx")
     file = TokenFile(tmp_path / "its")
-    assert (file.tokens.tolist(), file.document_starts(0, 6)) == (sum(documents, []), [3, 4])
+    assert (file.tokens[:].tolist(), file.document_starts(0, 6)) == (sum(documents, []), [3, 4])
     assert (tmp_path / "its.idx").read_bytes() == (tmp_path / "ours.idx").read_bytes()
 
 
@@ -93,7 +93,7 @@ def test_documents_come_back_through_the_tokenizer_beside_them(tmp_path, text, t
     ]
     file = TokenFile(tmp_path / "new/a.1.bin")
     tokenizer = tokenizers.load(f"{file.prefix}.tokenizer", "")
-    parts = np.split(file.tokens, file.document_starts(0, len(file.tokens)))
+    parts = np.split(file.tokens[:], file.document_starts(0, len(file.tokens)))
     assert [tokenizer.decode(part[:-1].tolist()) for part in parts] == DOCUMENTS
     assert {part[-1] for part in parts} == {tokenizer.end}
 
@@ -101,14 +101,14 @@ def test_documents_come_back_through_the_tokenizer_beside_them(tmp_path, text, t
 def test_earlier_files_outlive_a_second_run_and_a_failed_one(tmp_path, text):
     flags = ["-o", tmp_path / "a", "--tokenizer", word_pieces(tmp_path / "words")]
     prepare(text, *flags)
-    before = TokenFile(tmp_path / "a").tokens.tolist()
+    before = TokenFile(tmp_path / "a").tokens[:].tolist()
     with pytest.raises(UserError, match="a.idx exists.*--overwrite"):
         prepare(text, *flags)
     with pytest.raises(UserError, match="no text in a field 'body'"):
         prepare(text, *flags, "--overwrite", "--text-key", "body")
-    assert TokenFile(tmp_path / "a").tokens.tolist() == before and not [*tmp_path.glob(".*")]
+    assert TokenFile(tmp_path / "a").tokens[:].tolist() == before and not [*tmp_path.glob(".*")]
     prepare(text, text, *flags, "--overwrite")
-    assert TokenFile(tmp_path / "a").tokens.tolist() == before * 2
+    assert TokenFile(tmp_path / "a").tokens[:].tolist() == before * 2
 
 
 def test_a_link_to_a_tokenizer_is_replaced_and_not_followed(tmp_path, text):

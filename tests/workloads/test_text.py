@@ -133,7 +133,7 @@ def test_each_document_is_closed(tmp_path):
     source = corpus(tmp_path, '{"text": "a b"}\n{"text": ""}\n{"text": "b"}', "a.jsonl")
     tokenizer = trained_tokenizer([source], 100)
     first, second = tokenizer.encode(["a b", "b"])
-    assert tokens_of(source, tokenizer).tokens.tolist() == [*first, 3, *second, 3]
+    assert tokens_of(source, tokenizer).tokens[:].tolist() == [*first, 3, *second, 3]
 
 
 def test_zstandard_files_are_read(tmp_path):
@@ -159,7 +159,7 @@ def test_cutting_a_document_into_passages_changes_no_token(tmp_path, monkeypatch
     monkeypatch.setattr(encoding, "_PASSAGE", 40)
     monkeypatch.setattr(encoding, "_BATCH", 200)
     whole = [*tokenizer.encode([text])[0], tokenizer.end]
-    assert tokens_of(source, tokenizer).tokens.tolist() == whole
+    assert tokens_of(source, tokenizer).tokens[:].tolist() == whole
 
 
 def test_a_foreign_sentencepiece_model_gains_the_special_tokens(tmp_path):

@@ -13,6 +13,7 @@ import numpy as np
 from megatrain.config.workloads.images import ImageData
 from megatrain.errors import UserError
 from megatrain.workloads.buckets import Bucket
+from megatrain.workloads.cache import digest
 from megatrain.workloads.extras import needing_extra
 from megatrain.workloads.files import DamagedFile, files_under, is_hidden
 from megatrain.workloads.images.decoding import ENDINGS, decode
@@ -49,6 +50,15 @@ class Images(ABC):
     @abstractmethod
     def picture(self, index: int) -> Picture:
         """Raises `DamagedFile`."""
+
+    @abstractmethod
+    def _identify(self, index: int) -> object:
+        """What tells this image from another, and is quick to get."""
+
+    @property
+    def fingerprint(self) -> str:
+        some = range(0, len(self), max(1, len(self) // 256))
+        return digest([self.classes, self.labels.tobytes(), *map(self._identify, some)])
 
     def relabel(self, classes: Sequence[str]) -> None:
         """Number the classes as the training data does."""
@@ -98,6 +108,9 @@ class Cifar(Images):
     def picture(self, index: int) -> Picture:
         return self._pixels[index]
 
+    def _identify(self, index: int) -> object:
+        return self._pixels[index].tobytes()
+
 
 class Folders(Images):
     def __init__(self, root: Path, key: str, labelled: bool) -> None:
@@ -122,6 +135,10 @@ class Folders(Images):
 
     def picture(self, index: int) -> Picture:
         return decode(self._files[index], self._files[index])
+
+    def _identify(self, index: int) -> object:
+        path = Path(self._files[index])
+        return path.name, path.is_file() and path.stat().st_size
 
 
 class Blobs(Images):
@@ -156,6 +173,9 @@ class Blobs(Images):
             return self._bucket.read(url, lambda data: decode(io.BytesIO(data), url))
         except FileNotFoundError:
             raise DamagedFile(url, "it does not exist") from None
+
+    def _identify(self, index: int) -> object:
+        return self._names[index]
 
 
 def open_images(data: ImageData, split: str, labelled: bool = True) -> Images:

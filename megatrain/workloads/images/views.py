@@ -42,6 +42,10 @@ class Views:
     def __len__(self) -> int:
         return len(self._indices)
 
+    @property
+    def fingerprint(self) -> str:
+        return self.images.fingerprint
+
     def __getitem__(self, index: int) -> Sample:
         if self._views:
             return self._damage.first_whole(self._read, index)

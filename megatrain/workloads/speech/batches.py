@@ -15,6 +15,7 @@ from megatrain import rng
 from megatrain.config import Config
 from megatrain.config.workloads.data2vec import Data2VecArchitecture
 from megatrain.errors import UserError
+from megatrain.workloads.cache import digest
 from megatrain.workloads.files import Damage
 from megatrain.workloads.speech.recordings import Recordings
 
@@ -62,6 +63,7 @@ class Batches:
         while (start := self._starts[-1]) < len(falling):
             fit = min(data.max_tokens // int(falling[start]), len(falling) - start)
             self._starts.append(start + (fit - fit % data.batch_size_multiple or fit))
+        self.fingerprint = digest([self._recordings.lengths.tobytes()])
         self._epoch: int | None = None
         self.set_epoch(0)
         message = "data.%s: %d recordings in %d micro-batches; %d are too short."

@@ -16,7 +16,7 @@ from torch.utils.data import Dataset
 
 from megatrain import heartbeat
 from megatrain.errors import UserError
-from megatrain.workloads.cache import cached
+from megatrain.workloads.cache import cached, digest
 from megatrain.workloads.squad.questions import Question, read_questions
 from megatrain.workloads.text.tokenizers import Tokenizer
 
@@ -65,6 +65,7 @@ class Features(Dataset[Sample]):
 
         key = [_FORMAT, path, tokenizer.fingerprint, length, overlap, training]
         folder = cached("squad", key, make)
+        self.fingerprint = digest([path])
         self._ids, self._characters, self._windows = (
             np.load(folder / f"{name}.npy", mmap_mode="r") for name in _ARRAYS
         )

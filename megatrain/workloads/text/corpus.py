@@ -18,13 +18,16 @@ from megatrain import heartbeat
 from megatrain.errors import UserError
 from megatrain.textfiles import Report, each_key_once, read_blocks
 from megatrain.workloads.cache import digest
+from megatrain.workloads.text.splits import files_of_split
 
 TOKENIZER_SUFFIX = ".tokenizer"
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw", ".tokens")
 _SUFFIXES = (*_TEXT_SUFFIXES, *_JSON_SUFFIXES)
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-_NOT_TEXT = (".zip", ".tar", ".tgz", ".parquet", ".pdf", ".docx", ".csv", ".tsv")
+_TABLES = (".parquet", ".arrow", ".feather", ".csv", ".tsv", ".xlsx")
+_NOT_TEXT = (*_TABLES, ".zip", ".tar", ".tgz", ".pdf", ".docx")
+_JSON_KINDS = {list: "a list", dict: "an object", float: "a number", bool: "true or false"}
 _GAP = re.compile(r"[\s,]*")
 # `int` would refuse a long number, in a field that nobody reads.
 _DECODER = json.JSONDecoder(strict=False, parse_int=float, object_pairs_hook=each_key_once)
@@ -41,9 +44,10 @@ class Corpus:
     text_key: str
 
     @classmethod
-    def at(cls, path: Path, text_key: str = "text") -> "Corpus":
+    def at(cls, path: Path, text_key: str = "text", split: str | None = "train") -> "Corpus":
+        """`split` picks from a folder that is a dataset. With None, all its files are read."""
         if path.is_dir():
-            return cls(str(path), tuple(_files_in(path)), text_key)
+            return cls(str(path), tuple(_files_in(path, split)), text_key)
         if _kind(path) in _NOT_TEXT:
             raise UserError(
                 f"{path} is not plain text. Unpack it, or convert it to text or JSON lines."
@@ -130,7 +134,7 @@ def _refuse(error: OSError) -> NoReturn:
     raise UserError(f"{error.filename} cannot be read: {error.strerror}. Check the path.") from None
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _files_in(folder: Path, split: str | None) -> list[Path]:
     found, seen = [], set()
     for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
         # A link may lead back to a folder that was read, and a tokenizer's files are no corpus.
@@ -141,12 +145,15 @@ def _files_in(folder: Path) -> list[Path]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         found += [Path(parent, name) for name in names if not name.startswith(".")]
     texts = sorted(_readable(path) for path in found if _kind(path) in ("", *_SUFFIXES))
+    others = sorted(set(found) - set(texts))
+    if split:
+        texts = files_of_split(folder, texts, [p for p in others if _kind(p) in _NOT_TEXT], split)
     if not texts:
         raise UserError(
             f"The folder {folder} holds no text. Its files must end in {', '.join(_SUFFIXES)} or "
             "have no suffix; name any other file by its own path, and token files by their prefix."
         )
-    if others := sorted(set(found) - set(texts)):
+    if others:
         log.warning(
             "Passing over %d file(s) that are not text, such as %s.", len(others), others[0]
         )
@@ -158,6 +165,11 @@ def _json_texts(blocks: Iterator[str], path: Path, key: str) -> Iterator[str]:
         text = record.get(key) if isinstance(record, dict) else record
         if text is None and isinstance(record, dict) and key in record:
             continue
+        if type(text) in _JSON_KINDS and isinstance(record, dict):
+            raise UserError(
+                f"corpus {path}, {place}: the field {key!r} holds {_JSON_KINDS[type(text)]}, not "
+                "text. Make it one string, or set data.text_key (or --text-key) to another field."
+            )
         if not isinstance(text, str):
             has = f" Its fields are {', '.join(record)}." if isinstance(record, dict) else ""
             raise UserError(

@@ -19,12 +19,12 @@ Cut = Callable[[TokenFile, range], Windows]
 
 
 class Sources:
-    """Each source is text, or tokens that are ready."""
+    """Each source is text, or tokens that are ready. `whole_folders` ignores datasets' splits."""
 
-    def __init__(self, data: TextData) -> None:
-        self._data = data
-        self._train = [self._open(source.path) for source in data.train or ()] or [Corpus.default()]
-        self._validation = [self._open(source.path) for source in data.validation or ()]
+    def __init__(self, data: TextData, whole_folders: bool = False) -> None:
+        self._data, self._whole_folders = data, whole_folders
+        self._train = [self._open(s.path, "train") for s in data.train or ()] or [Corpus.default()]
+        self._validation = [self._open(s.path, "validation") for s in data.validation or ()]
         self._ready = [s for s in (*self._train, *self._validation) if isinstance(s, TokenFile)]
         self.has_text = len(self._ready) < len(self._train) + len(self._validation)
 
@@ -65,8 +65,10 @@ class Sources:
         rest = [cut(file, range(len(file.tokens))) for file in held_out]
         return _blend(learnt, data.train), _blend(rest, data.validation) if rest else None
 
-    def _open(self, path: Path) -> Corpus | TokenFile:
-        return TokenFile(path) if token_files.are_at(path) else Corpus.at(path, self._data.text_key)
+    def _open(self, path: Path, split: str) -> Corpus | TokenFile:
+        if token_files.are_at(path):
+            return TokenFile(path)
+        return Corpus.at(path, self._data.text_key, None if self._whole_folders else split)
 
     def _tokens(self, source: Corpus | TokenFile, tokenizer: Tokenizer | None) -> TokenFile:
         if isinstance(source, TokenFile):

@@ -10,18 +10,22 @@ import struct
 import tempfile
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from megatrain.errors import UserError
+from megatrain.workloads.cache import digest
+from megatrain.workloads.text.stored import OpenFile, StoredArray
 
 SUFFIXES = (".bin", ".idx")
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type of a token, sequences, documents + 1
 _MAGIC = b"MMIDIDX\0\0"
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _LONGEST_SEQUENCE = 2**31 - 1
+_RUNS, _RUN = 256, 2**14  # what a fingerprint covers
 
 
 def prefix_of(path: Path) -> Path:
@@ -38,67 +42,58 @@ def are_at(path: Path) -> bool:
 
 
 class TokenFile:
-    """A pair of files, mapped into memory."""
+    """A pair of files, open for reading."""
 
     def __init__(self, path: Path) -> None:
         self.prefix = prefix_of(path)
-        self._bin, self._idx = (beside(self.prefix, suffix) for suffix in SUFFIXES)
+        self._idx = beside(self.prefix, ".idx")
         try:
-            with self._idx.open("rb") as file:
-                header = file.read(_HEADER.size).ljust(_HEADER.size, b"\xff")
-            sizes = self._bin.stat().st_size, self._idx.stat().st_size
+            index, tokens = OpenFile(self._idx), OpenFile(beside(self.prefix, ".bin"))
         except OSError as error:
             raise UserError(
                 f"{error.filename} cannot be read: {error.strerror}. Token files come in pairs, "
                 "PREFIX.bin and PREFIX.idx."
             ) from None
-        magic, version, code, self._sequences, self._entries = _HEADER.unpack(header)
+        header = index.read(0, min(index.size, _HEADER.size)).ljust(_HEADER.size, b"\xff")
+        magic, version, code, count, entries = _HEADER.unpack(header)
         if (magic, version) != (_MAGIC, 1) or code not in _TYPES:
             raise self._damaged("is not an index of tokens in Megatron's format")
         self._type = np.dtype(_TYPES[code])
-        if sizes[1] < _HEADER.size + 12 * self._sequences + 8 * self._entries:
+        if index.size < _HEADER.size + 12 * count + 8 * entries:
             raise self._damaged("is cut short")
-        if not (self._sequences and self._entries and sizes[0]):
+        if not (count and entries and tokens.size):
             raise self._damaged("lists no tokens")
-        lengths, starts, _ = self._index
-        end = int(starts[-1]) + int(lengths[-1]) * self._type.itemsize
-        if starts[0] or end != sizes[0]:
-            raise self._damaged(f"lists {end:,} bytes, but {self._bin} has {sizes[0]:,}")
+        lengths = StoredArray(index, "<i4", _HEADER.size, count)
+        self._starts = StoredArray(index, "<i8", _HEADER.size + 4 * count, count)
+        self._firsts = StoredArray(index, "<i8", _HEADER.size + 12 * count, entries)
+        end = self._starts[-1] + lengths[-1] * self._type.itemsize
+        if self._starts[0] or end != tokens.size:
+            raise self._damaged(f"lists {end:,} bytes, but {tokens.path} has {tokens.size:,}")
+        self.tokens = StoredArray(tokens, self._type, 0, tokens.size // self._type.itemsize)
 
     @cached_property
-    def tokens(self) -> np.ndarray:
-        return np.memmap(self._bin, self._type, "r")
+    def fingerprint(self) -> str:
+        """Of evenly spread runs of tokens, since a file may take hours to read."""
+        total = len(self.tokens)
+        starts = range(0, total, max(_RUN, total // _RUNS))
+        return digest([total, *(self.tokens[at : at + _RUN].tobytes() for at in starts)])
 
     def document_starts(self, start: int, stop: int) -> list[int]:
         """The places between `start` and `stop`, both left out, at which a document begins."""
-        _, starts, firsts = self._index
+        starts, firsts = self._starts, self._firsts
 
-        def place(sequence: int) -> int:
-            if not 0 <= sequence <= len(starts):
+        def place(document: int) -> int:
+            if not 0 <= (sequence := firsts[document]) <= len(starts):
                 raise self._damaged("lists a document that it does not have")
             inside = sequence < len(starts)
-            return int(starts[sequence]) // self._type.itemsize if inside else len(self.tokens)
+            return starts[sequence] // self._type.itemsize if inside else len(self.tokens)
 
-        # Not np.searchsorted, which would copy these arrays whole, as they are not aligned.
-        low = bisect.bisect_right(firsts, start, key=place)
-        high = bisect.bisect_left(firsts, stop, low, key=place)
-        found = sorted(set(map(place, firsts[low:high])))
-        if found and not start < found[0] <= found[-1] < stop:
+        documents = range(len(firsts))
+        later = documents[bisect.bisect_right(documents, start, key=place) :]
+        found = sorted(set(takewhile(lambda at: at < stop, map(place, later))))
+        if found and found[0] <= start:
             raise self._damaged("lists its documents out of order")
         return found
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker maps the files again."""
-        return {key: value for key, value in vars(self).items() if key not in ("tokens", "_index")}
-
-    @cached_property
-    def _index(self) -> tuple[Any, Any, Any]:
-        count = self._sequences
-        parts = (("<i4", 0, count), ("<i8", 4 * count, count), ("<i8", 12 * count, self._entries))
-        lengths, starts, firsts = (
-            np.memmap(self._idx, kind, "r", _HEADER.size + at, (n,)) for kind, at, n in parts
-        )
-        return lengths, starts, firsts
 
     def _damaged(self, how: str) -> UserError:
         return UserError(f"{self._idx} {how}. Copy both files again, or run `megatrain prepare`.")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from megatrain.errors import UserError
+from megatrain.workloads.cache import digest
 from megatrain.workloads.text.token_files import TokenFile
 
 _CHECKED_AT_ONCE = 2**20
@@ -63,6 +64,10 @@ class Blend:
 
     def __len__(self) -> int:
         return self._starts[-1]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(part.file.fingerprint for part in self._parts)
 
     def __getitem__(self, index: int) -> Any:
         number = bisect.bisect_right(self._starts, index) - 1
