@@ -12,6 +12,14 @@ class NotFiniteError(UserError, FloatingPointError):
     """Raised on every rank, before any weight has moved."""
 
 
+class DataFailedElsewhere(UserError):
+    """Raised on the other ranks, when one could not read its samples."""
+
+    @classmethod
+    def on(cls, ranks: list[int]) -> "DataFailedElsewhere":
+        return cls(f"The data could not be read on rank(s) {ranks[:8]}: see the error there.")
+
+
 class ReplayMiss(BaseException):
     """A micro-batch left the path that earlier steps took, so its step must run again.
 

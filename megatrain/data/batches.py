@@ -5,11 +5,23 @@ from typing import Any
 
 
 @dataclass(frozen=True)
+class Bookmark:
+    """A stream's own `state` after `read` samples, and a checksum of the `checked` next ones."""
+
+    read: int
+    state: Any
+    checked: int
+    checksum: int
+    shared: bool = True
+
+
+@dataclass(frozen=True)
 class Position:
     """Where the data stands: `samples` into epoch `epoch`, both counted from 0."""
 
     epoch: int = 0
     samples: int = 0
+    bookmark: Bookmark | None = field(default=None, compare=False, repr=False)
 
     def to_dict(self) -> dict[str, int]:
         return {"epoch": self.epoch, "samples": self.samples}

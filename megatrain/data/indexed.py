@@ -1,6 +1,7 @@
 """Steps from a dataset that has a length and can be indexed."""
 
 import itertools
+import logging
 import math
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ from megatrain.errors import UserError
 Request = tuple[int, list[list[int]]]  # an epoch, and the sample numbers of each micro-batch
 
 _NEVER_RANDOM = (list, tuple, range, Tensor, np.ndarray, TensorDataset)
+_MOST_LISTED = 1024
+
+log = logging.getLogger("megatrain")
 
 
 @dataclass
@@ -43,7 +47,11 @@ class _Reader(Dataset[list[Any]]):
         for number in numbers:
             if type(self.dataset) not in _NEVER_RANDOM:
                 reseed(self.seed, epoch, number)
-            samples.append(self.dataset[number])
+            try:
+                samples.append(self.dataset[number])
+            except Exception:
+                log.error("Sample %d of the dataset could not be read.", number)
+                raise
         reseed(self.seed, epoch, numbers[0], "collate")
         return self.options.collate(samples)
 
@@ -89,6 +97,12 @@ class IndexedSource:
                 raise batches
             step.batches = batches
             yield step
+
+    def describe(self, at: Position) -> str:
+        """The samples of the step that starts at `at`."""
+        _, samples, _ = next(self._global_batches(at, None))
+        more = f" and {len(samples) - _MOST_LISTED} more" * (len(samples) > _MOST_LISTED)
+        return f"{', '.join(map(str, samples[:_MOST_LISTED]))}{more} of the dataset"
 
     def _plan(
         self, start: Position, epochs: int | None, skipped: Container[int]

@@ -62,6 +62,9 @@ class TrainLoader:
             raise TypeError("The number of steps in an iterable dataset is not known.")
         return max(0, self.total_steps - self._first_step)
 
+    def describe_next(self) -> str:
+        return self._source.describe(self._position)
+
     def __iter__(self) -> Iterator[MicroBatches]:
         count = None if self.total_steps is None else len(self)
         return _on_host(self._source.steps(self._position, self._epochs, count, self._skipped))

@@ -7,52 +7,52 @@ Otherwise each replica has a stream of its own, and those that end first wait fo
 import dataclasses
 import itertools
 import logging
-import zlib
+import time
+from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.data import IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from megatrain.data.batches import BatchGeometry, MicroBatches, Position, ceil_div
+from megatrain import heartbeat
+from megatrain.data.batches import BatchGeometry, Bookmark, MicroBatches, Position, ceil_div
+from megatrain.data.chunks import Chunk, Chunks, state_of
+from megatrain.data.identity import checksum
 from megatrain.data.options import LoaderOptions
 from megatrain.data.seeding import kept_generators, reseed
-from megatrain.data.splitting import leaves
-from megatrain.errors import UserError
+from megatrain.errors import DataFailedElsewhere, UserError
+
+_SILENT_SECONDS = 10
 
 Agree = Callable[[Any], list[Any]]  # gives every rank's JSON value, in rank order
 
 log = logging.getLogger("megatrain")
 
 
-@dataclass
-class _Chunks(IterableDataset[list[Any]]):
-    """One epoch's samples, `size` at a time, each drawn with its own seed."""
+class _Samples(Iterator[Any]):
+    """The samples of `chunks`, with a count of those read and the latest bookmark."""
 
-    stream: Iterable[Any]
-    seed: int
-    epoch: int
-    size: int
+    def __init__(self, chunks: Iterable[Chunk]) -> None:
+        self._chunks = iter(chunks)
+        self.read, self.first, self.bookmark = next(self._chunks, Chunk(0, [], None))
+        self._left = deque(self.first)
 
-    def __iter__(self) -> Iterator[list[Any]]:
-        samples = self._samples()
-        while True:
-            with kept_generators():
-                chunk = list(itertools.islice(samples, self.size))
-            if not chunk:
-                return
-            yield chunk
+    def __next__(self) -> Any:
+        if not self._left:
+            _, samples, self.bookmark = next(self._chunks)
+            self._left.extend(samples)
+            heartbeat.beat()  # A spawned worker's own beats are not heard.
+        self.read += 1
+        return self._left.popleft()
 
-    def _samples(self) -> Iterator[Any]:
-        if hasattr(self.stream, "set_epoch"):
-            self.stream.set_epoch(self.epoch)
-        reseed(self.seed, self.epoch, 0)
-        for number, sample in enumerate(self.stream, 1):
-            yield sample
-            reseed(self.seed, self.epoch, number)
+    def skip_to(self, target: int) -> None:
+        spoken = time.monotonic()
+        for _ in itertools.islice(self, max(0, target - self.read)):
+            if time.monotonic() - spoken >= _SILENT_SECONDS:
+                message = "Reading back to the saved position: %s of %s samples"
+                log.info(message, f"{self.read:,}", f"{target:,}")
+                spoken = time.monotonic()
 
 
 class StreamSource:
@@ -107,38 +107,64 @@ class StreamSource:
             at = Position(at.epoch + 1)
 
     def _epoch(self, start: Position) -> Iterator[MicroBatches]:
-        samples = self._open(start.epoch)
+        with self._failing_together():
+            rewind = state_of(self._stream) if start.bookmark else None
+            samples = self._open(start.epoch, None if rewind is None else start.bookmark, rewind)
+        if self._shared is None:
+            self._shared = self._is_shared(samples.first)
         size, done = self._geometry.global_batch_size, start.samples
         readers = 1 if self._shared else self._geometry.replicas
-        samples = itertools.islice(samples, done // readers, None)
+        with self._failing_together():
+            if samples.read > done // readers:  # It was one stream when the bookmark was made.
+                samples = self._open(start.epoch, None, rewind)
+            samples.skip_to(done // readers)
         while True:
-            read = list(itertools.islice(samples, size // readers))
+            with self._failing_together():
+                read = list(itertools.islice(samples, size // readers))
             step, counts = self._step(read, Position(start.epoch, done))
             if not step.samples or (self._options.drop_last and step.samples < size):
                 return
             done += size
             last = max(counts) < size // readers
-            step.position = Position(start.epoch + 1) if last else Position(start.epoch, done)
+            mark = samples.bookmark and dataclasses.replace(samples.bookmark, shared=self._shared)
+            step.position = Position(start.epoch + 1) if last else Position(start.epoch, done, mark)
             yield step
             if last:
                 return
 
-    def _open(self, epoch: int) -> Iterator[Any]:
+    def describe(self, at: Position) -> str:
+        """The samples of the step that starts at `at`."""
+        last = at.samples + self._geometry.global_batch_size - 1
+        return f"{at.samples} to {last} of the stream, counted from 0, in epoch {at.epoch + 1}"
+
+    def _open(self, epoch: int, bookmark: Bookmark | None, rewind: Any) -> _Samples:
         # One worker at most: with more, the order would depend on their number. An iterator gets
         # none, because a worker would consume only its own copy.
         workers = 0 if isinstance(self._stream, Iterator) else min(1, self._options.num_workers)
         options = dataclasses.replace(self._options, num_workers=workers, pin_memory=False)
         size = self._geometry.global_batch_size
-        chunks = iter(options.read_ahead(_Chunks(self._stream, self._seed, epoch, size)))
-        first: list[Any] = next(chunks, [])
-        if self._shared is None:
-            self._shared = self._is_shared(first)
-        return itertools.chain(first, itertools.chain.from_iterable(chunks))
+        chunks = Chunks(self._stream, self._seed, epoch, size, bookmark, rewind)
+        return _Samples(options.read_ahead(chunks))
+
+    @contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        """The other ranks' next collective is `_agreed`, and there they hear of a failure."""
+        try:
+            yield
+        except Exception:
+            self._agree(None)
+            raise
+
+    def _agreed(self, value: Any) -> list[Any]:
+        values = self._agree(value)
+        if failed := [rank for rank, each in enumerate(values) if each is None]:
+            raise DataFailedElsewhere.on(failed)
+        return values
 
     def _is_shared(self, first: list[Any]) -> bool:
         whole = dataclasses.replace(self._geometry, replicas=1, replica=0)
         batches = self._collate(first, whole.share(len(first)), Position())
-        shared = len(set(self._agree(_checksum(batches)))) == 1
+        shared = len(set(self._agreed(checksum(batches)))) == 1
         if not shared and self._geometry.replicas > 1:
             log.info("The iterable dataset differs between replicas: each reads all of its own.")
         return shared
@@ -152,7 +178,7 @@ class StreamSource:
             own = dataclasses.replace(geometry, replicas=1, replica=0).share(len(read))
             share = {j * geometry.replicas + geometry.replica: rows for j, rows in own.items()}
         batches = self._collate(read, share, at)
-        counts = self._compare(len(read), _checksum(batches), at)
+        counts = self._compare(len(read), checksum(batches), at)
         if self._shared:
             samples, rounds = len(read), geometry.rounds(len(read))
         else:
@@ -167,17 +193,17 @@ class StreamSource:
 
     def _collate(self, read: list[Any], share: dict[int, slice], at: Position) -> list[Any]:
         batches = []
-        with kept_generators():
+        with self._failing_together(), kept_generators():
             for number, rows in share.items():
                 first = at.samples + number * self._geometry.micro_batch_size
                 reseed(self._seed, at.epoch, first, "collate")
                 batches.append(self._options.collate(read[rows]))
         return batches
 
-    def _compare(self, count: int, checksum: int, at: Position) -> list[int]:
+    def _compare(self, count: int, contents: int, at: Position) -> list[int]:
         replicas: dict[int, tuple[int, list[int]]] = {}
         where = f"{at.samples} samples into epoch {at.epoch + 1}"
-        reports = self._agree([self._geometry.replica, count, checksum])
+        reports = self._agreed([self._geometry.replica, count, contents])
         for rank, (replica, *seen) in enumerate(reports):
             first, expected = replicas.setdefault(replica, (rank, seen))
             if seen != expected:
@@ -194,16 +220,3 @@ class StreamSource:
                 "one its own samples."
             )
         return counts
-
-
-def _checksum(batches: list[Any]) -> int:
-    checksum = 0
-    for _, leaf in leaves(batches):
-        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
-            flat = leaf.detach().cpu().reshape(-1)
-            leaf = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
-        if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
-            checksum = zlib.crc32(leaf.tobytes(), checksum)
-        elif isinstance(leaf, str | bytes | int | float | np.generic):
-            checksum = zlib.crc32(repr(leaf).encode(), checksum)
-    return checksum

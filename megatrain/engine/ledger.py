@@ -4,8 +4,11 @@ from collections.abc import Mapping
 
 import torch
 
-from megatrain.errors import UserError
+from megatrain.errors import DataFailedElsewhere, UserError
 from megatrain.topology import Group
+
+NO_DATA = "no data"
+"""In place of a method, for a rank whose loader has failed."""
 
 
 class Ledger:
@@ -38,6 +41,10 @@ class Ledger:
             callers: dict[str, list[int]] = {}
             for rank, name in enumerate(self._world.all_gather_json(method)):
                 callers.setdefault(name, []).append(rank)
+            if method == NO_DATA:
+                return totals
+            if NO_DATA in callers:
+                raise DataFailedElsewhere.on(callers[NO_DATA])
             who = "; ".join(f"{name} on rank(s) {ranks[:8]}" for name, ranks in callers.items())
             raise UserError(
                 f"The ranks are in different calls of the engine: {who}. Every rank must call "

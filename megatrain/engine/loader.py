@@ -2,16 +2,20 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import TYPE_CHECKING, Any
 
 from megatrain import timeline
 from megatrain.data import BatchGeometry, MicroBatches, TrainLoader, one_pass
+from megatrain.data.identity import identity
+from megatrain.engine.ledger import NO_DATA
+from megatrain.errors import DataFailedElsewhere
 
 if TYPE_CHECKING:
     from megatrain.engine.engine import Engine
 
 _SILENT_SECONDS = 60  # Any longer, and an evaluation looks like a hang.
+_KNOWN_TO_ALL = "_megatrain_known_to_all"
 
 
 class Loader:
@@ -28,6 +32,12 @@ class Loader:
     @property
     def total_steps(self) -> int | None:
         return self._from_here().total_steps
+
+    def _identity(self) -> dict[str, int]:
+        return identity(self._dataset)
+
+    def _next_samples(self) -> str:
+        return self._from_here().describe_next()
 
     def __len__(self) -> int:
         return len(self._from_here())
@@ -63,11 +73,27 @@ def _timed(steps: Iterator[MicroBatches]) -> Iterator[MicroBatches]:
         yield step
 
 
+def failing_together(engine: "Engine", steps: Iterable[MicroBatches]) -> Iterator[MicroBatches]:
+    """For steps that go straight to the engine, where the other ranks then hear of a failure."""
+    try:
+        yield from steps
+    except Exception as error:
+        engine._meet(NO_DATA)
+        vars(error)[_KNOWN_TO_ALL] = True
+        raise
+
+
+def is_data_failure(error: Exception) -> bool:
+    """Whether every rank has left the engine for a loader's failure, so that all may still save."""
+    return isinstance(error, DataFailedElsewhere) or _KNOWN_TO_ALL in vars(error)
+
+
 def each_sample_once(
     engine: "Engine", dataset: Any, max_batches: int | None, options: dict[str, Any]
 ) -> Iterator[MicroBatches]:
     done, spoken, own = 0, time.monotonic(), _options(engine, options)
-    for step in one_pass(dataset, geometry(engine), max_batches=max_batches, **own):
+    steps = one_pass(dataset, geometry(engine), max_batches=max_batches, **own)
+    for step in failing_together(engine, steps):
         if done and engine.is_main and time.monotonic() - spoken >= _SILENT_SECONDS:
             total = f" of {len(dataset):,}" if isinstance(dataset, Sized) else ""
             logging.getLogger("megatrain").info("Evaluated %s%s samples", f"{done:,}", total)

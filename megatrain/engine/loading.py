@@ -10,6 +10,7 @@ from megatrain.checkpoint import Checkpoint, CheckpointError
 from megatrain.checkpoint.errors import together
 from megatrain.config.trainer import TrainerConfig
 from megatrain.data import Position
+from megatrain.engine import bookmarks
 from megatrain.engine.changes import continued_config
 from megatrain.parallel.data import saved_replicas
 from megatrain.topology import Piece
@@ -105,6 +106,7 @@ class Loading:
         """Returns the parameters whose optimizer state starts afresh."""
         if self._rules.context:
             self._state["registered"] = self._checkpoint.value("registered")
+            self._state["streams"] = self._checkpoint.value("streams")
         self._weights.fill(
             replace(piece, name=self._stored_as[piece.name])
             for piece in self._engine.weights.pieces(unique=False)
@@ -172,7 +174,9 @@ class Loading:
     def _restore_context(self, registered: Mapping[str, Any]) -> None:
         engine, manifest, saved = self._engine, self._checkpoint.manifest, self._state["registered"]
         engine.global_step = manifest.step
-        engine.data_position = Position.from_dict(manifest.state["data_position"])
+        position = Position.from_dict(manifest.state["data_position"])
+        bookmark = bookmarks.restored(self._state["streams"], engine.topology.data)
+        engine.data_position = replace(position, bookmark=bookmark)
         engine.config = continued_config(engine.config, manifest.state["config"])
         engine.optimizer.global_batch_size = engine.config.topology.global_batch_size
         if self._checkpoint.source("ema").types and not engine.weights.teacher.exists:

@@ -17,6 +17,7 @@ from megatrain.checkpoint.errors import on_rank_0, together
 from megatrain.checkpoint.export import Export
 from megatrain.checkpoint.search import first_whole, required_candidates
 from megatrain.checkpoint.tensorfile import DTYPES, TensorType, dtype_code, raw_bytes
+from megatrain.engine import bookmarks
 from megatrain.engine.loading import Loading, LoadRules
 from megatrain.errors import UserError
 from megatrain.integrations.conversions import stored_form_file
@@ -121,6 +122,7 @@ class Checkpoints:
             *_prefixed("compression", engine.feedback.pieces()),
         ]
         optimizer, extra = engine.optimizer.state_dict(), engine.weights.extra_state.gathered()
+        streams = bookmarks.gathered(engine.data_position.bookmark, engine.topology.data)
         state: dict[str, Any] = {}
 
         def describe() -> None:
@@ -134,6 +136,8 @@ class Checkpoints:
             state["optimizer"] = values.encode(optimizer, "the optimizer's state", small)
             if thawed := sorted(engine.weights.thawed):
                 state["thawed"] = values.encode(thawed, "the unfrozen weights", small)
+            if streams:
+                state["streams"] = values.encode(streams, "the iterable dataset", small)
             if extra:
                 state["extra_state"] = values.encode(extra, "get_extra_state()", small)
             state["registered"] = {

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,21 +32,35 @@ def check_dashboards(config: LoggerConfig) -> None:
 
 class TensorBoard:
     def __init__(self, log_dir: Path, after: int | None) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
+        self._folder, self._failing = log_dir / "tensorboard", False
         # Purging hides what an earlier process logged for the steps that this one repeats.
-        purge_step = None if after is None else after + 1
-        self._writer = SummaryWriter(str(log_dir / "tensorboard"), purge_step=purge_step)
+        self._open(purge_step=None if after is None else after + 1)
 
     def write(self, record: Record) -> None:
-        for name, value in _numbers(record).items():
-            if name != "step":
-                group = "evaluation" if name.startswith("eval_") else "training"
-                tag = f"{group}/{name.removeprefix('eval_')}"
-                self._writer.add_scalar(tag, value, record["step"])
+        try:
+            if self._failing or not self._folder.is_dir():
+                self.close()
+                self._open(purge_step=None)
+            for name, value in _numbers(record).items():
+                if name != "step":
+                    group = "evaluation" if name.startswith("eval_") else "training"
+                    tag = f"{group}/{name.removeprefix('eval_')}"
+                    self._writer.add_scalar(tag, value, record["step"])
+        except OSError as error:
+            if not self._failing:
+                log.error("Cannot write in %s: %s. Training goes on.", self._folder, error.strerror)
+            self._failing = True
+        else:
+            self._failing = False
 
     def close(self) -> None:
-        self._writer.close()
+        with suppress(OSError):  # its folder has gone, or the disk is full
+            self._writer.close()
+
+    def _open(self, purge_step: int | None) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(self._folder), purge_step=purge_step)
 
 
 class WeightsAndBiases:

@@ -4,6 +4,9 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from logging.handlers import WatchedFileHandler
+from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -32,6 +35,20 @@ class _Console(logging.Handler):
             self.handleError(record)
 
 
+class _File(WatchedFileHandler):
+    """Begins a new file, and its folder, if the old one is moved or deleted."""
+
+    def _open(self) -> Any:
+        Path(self.baseFilename).parent.mkdir(parents=True, exist_ok=True)
+        return super()._open()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            super().emit(record)
+        except OSError:
+            self.handleError(record)
+
+
 def log_to_console(config: LoggerConfig, rank: int) -> None:
     """Show messages from now on, unless the program has set up logging in its own way."""
     log.setLevel(config.log_level.upper())
@@ -46,8 +63,7 @@ def log_to_file(config: LoggerConfig, rank: int) -> Iterator[None]:
         yield
         return
     try:
-        config.log_dir.mkdir(parents=True, exist_ok=True)
-        handler = logging.FileHandler(config.log_dir / f"rank{rank}.log", encoding="utf-8")
+        handler = _File(config.log_dir / f"rank{rank}.log", encoding="utf-8")
     except OSError as error:
         raise UserError(
             f"logger.log_dir: cannot write in {config.log_dir}: {error.strerror}. "

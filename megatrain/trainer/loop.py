@@ -9,13 +9,15 @@ from megatrain.checkpoint import Files, Progress
 from megatrain.checkpoint.errors import on_rank_0, together
 from megatrain.data import MicroBatches
 from megatrain.engine import Engine, Loader
+from megatrain.engine.loader import failing_together
 from megatrain.trainer.callback import check_callback
 from megatrain.trainer.checks import check_settings
 from megatrain.trainer.logs import log_to_console, log_to_file
 from megatrain.trainer.meter import Meter, PerMicroBatch
 from megatrain.trainer.metrics_file import Record, evaluation_of
 from megatrain.trainer.reports import Reports
-from megatrain.trainer.resume import refuse_used_folder, resume
+from megatrain.trainer.rescue import Rescue
+from megatrain.trainer.resume import refuse_used_folder, resume, warn_of_other_data
 from megatrain.trainer.run_state import STATE_NAME, RunState, new_run_id
 from megatrain.trainer.saving import Saving
 from megatrain.trainer.stopping import STOPPED_STATUS, Stopping, describe, shield_worker
@@ -84,7 +86,8 @@ class Trainer:
                 self._evaluate_and_log()
             elif self._state.evaluation_due and self._has_registered_state():
                 self._evaluate()  # again: what it did to that state came after the save
-            with self.engine._unobserved() if self._is_built_in() else nullcontext():
+            unobserved = self.engine._unobserved() if self._is_built_in() else nullcontext()
+            with self._rescue.around_run(), unobserved:
                 request = self._take_steps(total) if steps_left else 0
             self._saving.collect()
             on_rank_0(world, self._reports.finish)
@@ -115,9 +118,13 @@ class Trainer:
         own = resume(engine, self._train)
         if not own:  # a run that branches off another is a run of its own
             state.run_id = new_run_id()
-        step = engine.global_step
+        step, data = engine.global_step, on_rank_0(engine.topology.world, self._train._identity)
+        if not self._only_evaluates:
+            warn_of_other_data(state.data, data)
+        state.data = data
         self._meter.tokens_seen = state.record.get("tokens_seen", 0)
         self._saving = Saving(engine, self._save_dir, step if own else None)
+        self._rescue = Rescue(engine, self._train, self._saving)
         after = None if self._only_evaluates else step
         logged = on_rank_0(engine.topology.world, lambda: self._reports.open_file(after))
         if self._only_evaluates or not own or state.record.get("step") != step:
@@ -155,7 +162,7 @@ class Trainer:
         engine, config = self.engine, self._config
         first, epoch = engine.global_step, engine.data_position.epoch
         self._meter.start()
-        for batch in self._train:
+        for batch in failing_together(engine, self._batches()):
             request, overdue = self._step(batch)
             step, last = engine.global_step, engine.global_step == total
             now = _Moment(step, epoch, engine.data_position.epoch)
@@ -178,9 +185,18 @@ class Trainer:
             self._end_of_stream()
         return 0
 
+    def _batches(self) -> Iterator[MicroBatches]:
+        try:
+            yield from self._train
+        except Exception:
+            step, samples = self.engine.global_step + 1, self._train._next_samples()
+            log.error("The data of step %d could not be read. Its samples are %s.", step, samples)
+            raise
+
     def _step(self, batch: MicroBatches) -> tuple[int, bool]:
         """Returns what the ranks agree on: any request to stop, and whether a save is overdue."""
-        result = self.engine.train_step(batch)
+        with self._rescue.around_step():
+            result = self.engine.train_step(batch)
         flags = (self._stopping.request, self._saving.overdue, self._saving.progress)
         figures, (request, overdue, progress) = self._meter.measure(batch, flags)
         if progress != Progress.WRITING:

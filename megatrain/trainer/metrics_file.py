@@ -26,22 +26,19 @@ class MetricsFile:
         self._failing = False
         if after == 0 and self.path.exists() and self.path.stat().st_size:
             self.path.replace(folder / PREVIOUS_FILE)
-        self.path.touch()
-        for record, start, end in _scan(self.path):
-            if after is not None and record["step"] > after:
-                break
-            self.last, self._last_start, self._end = record, start, end
-        os.truncate(self.path, self._end)
+        self._take_up(after)
 
     def write(self, record: Record) -> None:
         """Add a step's record, or add to it if it is the last in the file."""
-        same_step = self.last.get("step") == record["step"]
-        start = self._last_start if same_step else self._end
-        record = (self.last if same_step else {}) | record
+        record = (self.last if self.last.get("step") == record["step"] else {}) | record
         # JSON has no NaN or infinity, and many readers refuse Python's spelling of them.
         finite = {key: None if _not_finite(value) else value for key, value in record.items()}
         line = json.dumps(finite).encode() + b"\n"
         try:
+            if self._was_disturbed():
+                self.last, self._last_start, self._end = {}, 0, 0
+                self._take_up(record["step"])
+            start = self._last_start if self.last.get("step") == record["step"] else self._end
             with self.path.open("ab") as file:
                 file.truncate(start)
                 file.write(line)
@@ -52,6 +49,24 @@ class MetricsFile:
         else:
             self.last, self._last_start, self._end = record, start, start + len(line)
             self._failing = False
+
+    def _take_up(self, after: int | None) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.touch()
+        for record, start, end in _scan(self.path):
+            if after is not None and record["step"] > after:
+                break
+            self.last, self._last_start, self._end = record, start, end
+        os.truncate(self.path, self._end)
+        self._inode = self.path.stat().st_ino
+
+    def _was_disturbed(self) -> bool:
+        """Whether someone has moved, replaced or emptied the file since the last write."""
+        try:
+            found = self.path.stat()
+        except FileNotFoundError:
+            return True
+        return found.st_ino != self._inode or found.st_size < self._end
 
 
 def evaluation_of(record: Record) -> dict[str, float]:

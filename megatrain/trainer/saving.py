@@ -31,6 +31,10 @@ class Saving:
             self._best = on_rank_0(engine.topology.world, lambda: self._best_so_far(folder))
 
     @property
+    def is_on(self) -> bool:
+        return self._folder is not None
+
+    @property
     def overdue(self) -> bool:
         """By this rank's clock, so the ranks have yet to agree on it."""
         minutes = self._config.save_interval_minutes or math.inf
@@ -72,12 +76,13 @@ class Saving:
             if saved and saved == Path(self._folder or "", f"global_step{self._started_step}"):
                 self._saved_step = self._started_step
 
-    def save_now(self) -> None:
+    def save_now(self, deleting: bool = True) -> None:
         """Return only when this step is safely saved; raise if it cannot be."""
         self.collect()
         step = self._engine.global_step
         if self._folder and self._saved_step != step:
-            self._engine.checkpoints.save(self._folder, wait=True, retention=self._retention)
+            retention = self._retention if deleting else None
+            self._engine.checkpoints.save(self._folder, wait=True, retention=retention)
             self._saved_step = self._started_step = step
 
     def note_evaluation(self, metrics: Mapping[str, float]) -> None:
