@@ -31,7 +31,9 @@ def refuse_derived_adapters(model: nn.Module) -> None:
 
 
 def without_adapters(name: str) -> str:
-    return re.sub(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)", "", name)
+    return re.sub(
+        r"\.(_orig_mod|base_layer|original_module|modules_to_save\.[^.]+)(?=\.)", "", name
+    )
 
 
 def adapter_files(model: Any) -> dict[str, bytes]:

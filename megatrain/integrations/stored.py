@@ -60,6 +60,9 @@ class StoredWeights:
             self._match(part, prefix)
             self._note_new_tokens(model, own)
             take_generation_settings(part, folder)
+        for name in own:  # An export leaves out what `torch.compile` adds to the names.
+            if (plain := name.replace("_orig_mod.", "")) != name and plain in self.shapes:
+                self._weights.setdefault(name, self._as_stored(plain))
         for name, weight in self._weights.items():
             self._check(name, weight, own[name])
 

@@ -57,6 +57,14 @@ def test_a_compiled_model_trains_and_exports_under_its_plain_names(pool, layout,
     assert_same(run_of(steps, {name: exported[name] for name in expected.weights}), expected)
 
 
+def test_a_compiled_model_starts_from_its_export(tmp_path):
+    compiled(config(), tmp_path)
+    model = torch.compile(CASE.build(), backend="eager")
+    found = mt.Engine(model, CASE.loss, config(), weights=tmp_path).full_state_dict()
+    for name, value in load_file(tmp_path / "model.safetensors").items():
+        assert torch.equal(found[f"_orig_mod.{name}"], value)
+
+
 def start_frozen():
     model = CASE.build()
     model.blocks.requires_grad_(False)
