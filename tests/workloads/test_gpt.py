@@ -66,7 +66,7 @@ def test_import_and_export_agree_with_transformers(pool, tmp_path, text, kind):
 
 @pytest.mark.parametrize("kind", THEIRS)
 def test_every_layout_makes_the_same_run_and_text(pool, tmp_path, text, kind, monkeypatch):
-    monkeypatch.setattr(models, "_FEWEST_LOGITS", 1)
+    monkeypatch.setattr("megatrain.ops.path.FEWEST_LOGITS", 1)
     common = [f"architecture.model_type={kind}", "architecture.num_attention_heads=4"]
     common += ["architecture.num_key_value_heads=2"] * (kind == "llama")
     common += ["training.precision=float64", "architecture.vocab_size=301"]
