@@ -30,7 +30,10 @@ _WEIGHT_FILES = re.compile(r"model(-[0-9]{5}-of-[0-9]{5})?\.safetensors(\.index\
 
 
 def export_checkpoint(
-    path: str | os.PathLike[str], out: str | os.PathLike[str], averaged: bool = False
+    path: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    averaged: bool = False,
+    stored_names: bool = False,
 ) -> Checkpoint:
     """Write the weights of the checkpoint that `path` means, in this process alone."""
     checkpoint = find_checkpoint(user_path(path))
@@ -42,7 +45,9 @@ def export_checkpoint(
                 "Leave --averaged out."
             )
         source = source.under(checkpoint.source("ema"))
-    Export(source.types, lambda piece: source.fill([piece]), checkpoint.files(), out).write()
+    Export(
+        source.types, lambda piece: source.fill([piece]), checkpoint.files(), out, stored_names
+    ).write()
     return checkpoint
 
 
@@ -58,6 +63,7 @@ class Export:
         fill: Callable[[Piece], None],
         files: Mapping[str, bytes],
         out: str | os.PathLike[str],
+        stored_names: bool = False,
     ) -> None:
         self._files, self._out = dict(files), user_path(out)
         self._is_one_file = self._out.suffix == ".safetensors"
@@ -66,7 +72,8 @@ class Export:
             raise CheckpointError(f"{WEIGHTS_NAME_FILE} holds {self._name!r}, not a file's name.")
         names, form = self._files.pop(NAMES_FILE, b"{}"), self._files.pop(FORM_FILE, b"{}")
         # A file alone has no settings for `from_pretrained`, so it is for `load_state_dict`.
-        parts = exported_parts(types, names, b"{}" if self._is_one_file else form)
+        form = b"{}" if self._is_one_file and not stored_names else form
+        parts = exported_parts(types, names, form, optional=stored_names)
         self._types = {
             name: TensorType(types[part.patches[0].source].dtype, part.shape)
             for name, part in parts.items()

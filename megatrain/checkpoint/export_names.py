@@ -35,10 +35,14 @@ def read_targets(names_json: bytes) -> dict[str, list[Target]]:
 
 
 class Rearranged(BaseModel, extra="forbid"):
-    """An exported tensor, made of boxes of the weights. Elements that no patch gives are zero."""
+    """An exported tensor, made of boxes of the weights. Elements that no patch gives are zero.
+
+    It is `optional` if the weights also load as they are.
+    """
 
     shape: Shape
     patches: list[Patch] = Field(min_length=1)
+    optional: bool = False
 
 
 _FORM = TypeAdapter(dict[str, Rearranged])
@@ -49,13 +53,15 @@ def form_bytes(form: dict[str, Rearranged]) -> bytes:
 
 
 def exported_parts(
-    types: Mapping[str, TensorType], names_json: bytes, form_json: bytes
+    types: Mapping[str, TensorType], names_json: bytes, form_json: bytes, optional: bool
 ) -> dict[str, Rearranged]:
     """A weight listed with several names is cut into runs of rows; with none it is left out.
 
-    The tensors of `form_json` take the place of the weights that they are made of.
+    The tensors of `form_json` take the place of the weights that they are made of: all of
+    them with `optional`, and otherwise those that a loader needs.
     """
     names, form, parts = read_targets(names_json), _read_form(types, form_json), {}
+    form = {name: each for name, each in form.items() if optional or not each.optional}
     names |= {patch.source: [] for each in form.values() for patch in each.patches}
     for source, kind in types.items():
         targets, first = names.get(source, [Target(name=source)]), 0

@@ -10,7 +10,12 @@ import click
 @click.argument("checkpoint", type=click.Path(path_type=Path))
 @click.argument("out", type=click.Path(path_type=Path))
 @click.option("--averaged", is_flag=True, help="Take the moving average of training.ema.")
-def export(checkpoint: Path, out: Path, averaged: bool) -> None:
+@click.option(
+    "--stored-names",
+    is_flag=True,
+    help="Use the names and shapes of save_pretrained, which serving engines read.",
+)
+def export(checkpoint: Path, out: Path, averaged: bool, stored_names: bool) -> None:
     """Write the whole weights of CHECKPOINT to OUT as safetensors.
 
     CHECKPOINT is a save_dir, or one of the global_step folders in it. OUT is a file if it ends in
@@ -19,5 +24,5 @@ def export(checkpoint: Path, out: Path, averaged: bool) -> None:
     from megatrain.checkpoint import export_checkpoint
 
     logging.basicConfig(format="megatrain: %(message)s")
-    exported = export_checkpoint(checkpoint, out, averaged)
+    exported = export_checkpoint(checkpoint, out, averaged, stored_names)
     click.echo(f"Exported the weights of {exported.path} to {out}")

@@ -215,10 +215,13 @@ class Engine:
         self._meet("load")
         return self.checkpoints.load(user_path(folder), model_only)
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
-        """Write the whole master weights and the buffers as plain safetensors."""
+    def export(self, folder: str | os.PathLike[str], *, stored_names: bool = False) -> None:
+        """Write the whole master weights and the buffers as plain safetensors.
+
+        With `stored_names`, a Hugging Face model's are in the form of its `save_pretrained`.
+        """
         self._meet("export")
-        self.checkpoints.export(user_path(folder))
+        self.checkpoints.export(user_path(folder), stored_names)
 
     def register_state(self, name: str, obj: Any) -> None:
         """Keep `obj`, which has `state_dict` and `load_state_dict`, in every checkpoint."""

@@ -83,7 +83,7 @@ class Checkpoints:
             log.info("Loaded the %s of %s.", what, checkpoint.path)
         return checkpoint.path
 
-    def export(self, out: Path) -> None:
+    def export(self, out: Path, stored_names: bool) -> None:
         """The weights reach rank 0 a box at a time, so this needs no shared storage."""
         types, aliases = self._weight_types(), self._aliases()
         types |= {alias: types[name] for alias, name in aliases.items()}
@@ -97,7 +97,7 @@ class Checkpoints:
             # One rank has each element and the rest have zeros: a sum of bytes is an exact copy.
             self._world.all_reduce(torch.from_numpy(np.asarray(raw_bytes(box.tensor))))
 
-        export = Export(types, fill, self._files(), out)
+        export = Export(types, fill, self._files(), out, stored_names)
 
         def write() -> None:
             try:

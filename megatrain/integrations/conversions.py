@@ -133,12 +133,20 @@ def _stored_form(model: Any, shapes: Shapes) -> dict[str, Rearranged]:
     }
     covered = {patch.source for each in form.values() for patch in each.patches}
     _warn_if_misread(model, shapes, shapes.keys() - covered)
+    loads_as_it_is = not _misread(model, shapes, covered)
+    for each in form.values():
+        each.optional = loads_as_it_is
     return {name: each for name, each in form.items() if saved[name] is not tensors.get(name)}
 
 
-def _warn_if_misread(model: Any, shapes: Shapes, names: set[str]) -> None:
+def _misread(model: Any, shapes: Shapes, names: set[str]) -> list[str]:
+    """Those of the model's own names that `from_pretrained` would not read as they are."""
     renamed = Rules(model, shapes).match(names)[0] if names else {}
-    if misread := sorted(name for name in names if renamed.get(name) != name):
+    return sorted(name for name in names if renamed.get(name) != name)
+
+
+def _warn_if_misread(model: Any, shapes: Shapes, names: set[str]) -> None:
+    if misread := _misread(model, shapes, names):
         logging.getLogger("megatrain").warning(
             "An export holds %s as the model does, and from_pretrained would convert it wrongly. "
             "Export to a .safetensors file, put that into the model with load_state_dict, and call "

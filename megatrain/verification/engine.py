@@ -137,7 +137,7 @@ class VerifyingEngine(Engine):
     def save(self, folder: str | os.PathLike[str], *, wait: bool = True) -> Path:
         return Path(folder or "", f"global_step{self.global_step}")  # It may be the unset save_dir.
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
+    def export(self, folder: str | os.PathLike[str], *, stored_names: bool = False) -> None:
         pass
 
     def load(self, folder: str | os.PathLike[str], model_only: bool = False) -> Path:

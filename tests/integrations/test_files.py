@@ -62,7 +62,8 @@ def trained(folder, layout):
     engine = engine_of(folder / "in", eager, **layout)
     before = engine.full_state_dict()
     engine.train_step(torch.arange(40).view(8, 5) % 12)
-    engine.export(folder / "out")
+    engine.export(folder / "out", stored_names=True)
+    engine.export(folder / "own")
     engine.export(folder / "own.safetensors")
     engine.save(folder / "run")
     return before, engine.full_state_dict()
@@ -77,7 +78,9 @@ def test_experts_are_read_and_exported_one_by_one(pool, tmp_path, layout):
     model.load_state_dict(load_file(tmp_path / "own.safetensors"))
     assert_equal(model.state_dict(), after)
     model.save_pretrained(tmp_path / "theirs")
-    export_checkpoint(tmp_path / "run", tmp_path / "later")
+    export_checkpoint(tmp_path / "run", tmp_path / "later", stored_names=True)
+    assert_equal(load_file(tmp_path / "own/model.safetensors"), after)
+    assert_equal(type(model).from_pretrained(tmp_path / "own").state_dict(), after)
     theirs = load_file(tmp_path / "theirs/model.safetensors")
     assert "model.layers.0.block_sparse_moe.experts.10.w3.weight" in theirs
     for out in tmp_path / "out", tmp_path / "later":
@@ -94,7 +97,7 @@ def test_a_compiled_model_and_its_compiled_blocks_keep_the_stored_names(tmp_path
     model = compiled(built(tmp_path / "in"))
     mt.Engine(
         model, loss, config(), blocks="_orig_mod.model.layers", weights=tmp_path / "in"
-    ).export(tmp_path / "out")
+    ).export(tmp_path / "out", stored_names=True)
     assert_equal(*(load_file(tmp_path / name / "model.safetensors") for name in ("out", "in")))
 
 
@@ -132,7 +135,10 @@ def test_any_other_conversion_is_followed(tmp_path, monkeypatch, caplog, operati
     engine = engine_of(tmp_path / "in")
     assert_equal(engine.full_state_dict(), model.state_dict())
     engine.export(tmp_path / "out")
-    expected = saved if operation == "Transpose" else model.state_dict()
+    # Under its own name the weight would be converted again as it loads.
+    expected = (
+        saved if (operation, stored) == ("Transpose", "up_proj.weight") else model.state_dict()
+    )
     assert_equal(load_file(tmp_path / "out/model.safetensors"), expected)
     is_misread = (operation, stored) == ("Interleave", "up_proj.weight")
     assert ("would convert it wrongly" in caplog.text) == is_misread
@@ -157,7 +163,7 @@ def test_fp8_is_dequantized(tmp_path, monkeypatch, suffix, grid, block):
 
     settings = {"quant_method": "fp8", "weight_block_size": [5, 5]}
     rewrite(tmp_path / "in", quantize, quantization_config=settings)
-    engine_of(tmp_path / "in").export(tmp_path / "out")
+    engine_of(tmp_path / "in").export(tmp_path / "out", stored_names=True)
     assert_equal(load_file(tmp_path / "out/model.safetensors"), plain)
     assert "quantization_config" not in (tmp_path / "out/config.json").read_text()
 
