@@ -34,6 +34,7 @@ COMPRESSIONS = [
     {"method": "dithering", "k": 4},
 ]
 TIMINGS = ("step_seconds", "samples_per_second", "peak_memory_mib", "gradient_bytes_sent")
+TIMINGS += ("model_flops_per_second", "model_flops_utilization")
 
 
 class Habits(Section):

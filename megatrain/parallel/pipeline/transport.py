@@ -23,8 +23,7 @@ from torch import Tensor
 from megatrain import heartbeat, trees
 from megatrain.errors import UserError
 from megatrain.schedule import Transfer
-from megatrain.topology import Pending, Topology
-from megatrain.topology.group import MAX_MESSAGE_BYTES
+from megatrain.topology import Pending, Topology, group
 
 Pairs = list[tuple[int, Tensor]]
 
@@ -153,10 +152,10 @@ class Transport:
     def _send_from_host(self, transfer: Transfer, message: Message) -> list[Tensor]:
         """Gives the tensors that are left to send from the device."""
         edge, tensors = self._edge(transfer), [t.detach().contiguous() for t in message.tensors]
-        if (size := sum(tensor.nbytes for tensor in tensors)) > MAX_MESSAGE_BYTES:
+        if (size := sum(tensor.nbytes for tensor in tensors)) > group.MAX_MESSAGE_BYTES:
             raise UserError(
                 f"A message to stage {transfer.peer} has {size:,} bytes, more than the limit of "
-                f"{MAX_MESSAGE_BYTES:,}. Lower topology.micro_batch_size."
+                f"{group.MAX_MESSAGE_BYTES:,}. Lower topology.micro_batch_size."
             )
         forms = [trees.describe(tensor)[1:4] for tensor in tensors]
         edge.is_steady = (message.header, forms) == (edge.header, edge.forms)
@@ -200,7 +199,7 @@ class Transport:
             for transfer in transfers:
                 edge, news = (transfer.gradient, transfer.chunk), None
                 if size := int(receive([torch.empty(1, dtype=torch.int64, device="cpu")])[0]):
-                    if not 0 < size <= MAX_MESSAGE_BYTES:
+                    if not 0 < size <= group.MAX_MESSAGE_BYTES:
                         raise RuntimeError(f"Stage {peer} is out of step: it announces {size}.")
                     text = receive([torch.empty(size, dtype=torch.uint8, device="cpu")])[0]
                     news = json.loads(text.numpy().tobytes())
