@@ -152,15 +152,16 @@ class Transport:
     def _send_from_host(self, transfer: Transfer, message: Message) -> list[Tensor]:
         """Gives the tensors that are left to send from the device."""
         edge, tensors = self._edge(transfer), [t.detach().contiguous() for t in message.tensors]
-        if (size := sum(tensor.nbytes for tensor in tensors)) > group.MAX_MESSAGE_BYTES:
-            raise UserError(
-                f"A message to stage {transfer.peer} has {size:,} bytes, more than the limit of "
-                f"{group.MAX_MESSAGE_BYTES:,}. Lower topology.micro_batch_size."
-            )
         forms = [trees.describe(tensor)[1:4] for tensor in tensors]
         edge.is_steady = (message.header, forms) == (edge.header, edge.forms)
         edge.header, edge.forms = message.header, forms
         text = b"" if edge.is_steady else json.dumps([message.header, forms]).encode()
+        size = len(text) + sum(tensor.nbytes for tensor in tensors)
+        if size > group.MAX_MESSAGE_BYTES:
+            raise UserError(
+                f"A message to stage {transfer.peer} has {size:,} bytes, more than the limit of "
+                f"{group.MAX_MESSAGE_BYTES:,}. Lower topology.micro_batch_size."
+            )
         frames = [torch.tensor([len(text)], device="cpu")]
         frames += [torch.frombuffer(bytearray(text), dtype=torch.uint8)] if text else []
         frames += [tensor for tensor in tensors if tensor.is_cpu]
